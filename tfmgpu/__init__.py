@@ -1,0 +1,42 @@
+"""Correct and fast multi-GPU training for TensorFlow and Keras.
+
+Names load on first use, so importing this package neither imports TensorFlow nor
+touches a device.
+"""
+
+import importlib
+from typing import Any
+
+from tfmgpu.version import __version__ as __version__
+
+_MODULES = ("data", "optimizers", "registry")
+_HOMES = {
+    "Error": "errors",
+    "HParams": "hparams",
+    "register_hparams": "registry",
+    "register_model": "registry",
+    "register_problem": "registry",
+    "configure_devices": "devices",
+    "MirroredStrategy": "distribute",
+    "PeriodicAveragingStrategy": "distribute",
+    "Problem": "data",
+    "Text2TextProblem": "data",
+    "TranslateProblem": "data",
+    "build_model": "models",
+    "load": "training",
+    "train": "training",
+    "verify": "diagnose",
+}
+__all__ = [*_MODULES, *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"tfmgpu.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"tfmgpu.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'tfmgpu' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

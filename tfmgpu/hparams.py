@@ -1,0 +1,213 @@
+"""Named, typed hyperparameters, with tensor2tensor's syntax for overriding them."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tfmgpu.errors import Error, unknown_name
+
+_ASSIGNMENT = re.compile(
+    r"\s*(?P<name>[A-Za-z][\w.]*)\s*=\s*(?:\[(?P<items>[^\]]*)\]\s*|(?P<scalar>[^,\[]*))(?:,|$)"
+)
+_TYPE_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+class HParamsError(Error, ValueError):
+    """A bad name or value. It is a ValueError too, as in tensor2tensor."""
+
+
+class HParams:
+    """A set of hyperparameters, read and written as attributes.
+
+    A name's first value fixes its type: a bool, int, float or str, or a list of one of them.
+
+        hparams = HParams(hidden_size=256, dropout=0.1)
+        hparams.parse("hidden_size=512,dropout=0")
+    """
+
+    _values: dict[str, Any]
+    _types: dict[str, tuple[type, bool]]  # name -> (type of an item, whether it is a list)
+    _descriptions: dict[str, str]
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update(_values={}, _types={}, _descriptions={})
+        for name, value in values.items():
+            self.add_hparam(name, value)
+
+    def add_hparam(self, name: str, value: Any, description: str = "") -> None:
+        """Declare a new name, with a line that `tfmgpu list` shows beside it."""
+        if self._values.get(name) is not None or hasattr(HParams, name):
+            raise HParamsError(f"The name {name} is taken. Assign to it, or choose another.")
+        if value is not None:
+            is_list = isinstance(value, list | tuple)
+            if is_list and not value:
+                raise HParamsError(f"The hparam {name} needs at least one item, to fix its type.")
+            self._types[name] = (_plain_type(name, value[0] if is_list else value), is_list)
+            value = self._checked(name, value)
+        self._values[name] = value
+        self._descriptions.setdefault(name, description)
+
+    def set_hparam(self, name: str, value: Any) -> None:
+        """Change a declared name, checking the value's type."""
+        self._require(name)
+        if name in self._types:
+            self._values[name] = self._checked(name, value)
+        else:
+            self.add_hparam(name, value)
+
+    def del_hparam(self, name: str) -> None:
+        """Remove a name, if it is there."""
+        for table in (self._values, self._types, self._descriptions):
+            table.pop(name, None)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """Return a value, or `default` for a name that is not there."""
+        return self._values.get(key, default)
+
+    def values(self) -> dict[str, Any]:
+        """Return all names and values as a new dict."""
+        return {k: list(v) if isinstance(v, list) else v for k, v in self._values.items()}
+
+    def description(self, name: str) -> str:
+        """Return the line that says what a name does."""
+        self._require(name)
+        return self._descriptions[name]
+
+    def override_from_dict(self, values_dict: Mapping[str, Any]) -> HParams:
+        """Change several names, or none if one is refused. Returns this object."""
+        trial = self.copy()
+        for name, value in values_dict.items():
+            if value is not None or name not in self or name in self._types:
+                trial.set_hparam(name, value)
+        vars(self).update(vars(trial))
+        return self
+
+    def parse(self, values: str) -> HParams:
+        """Apply overrides such as `"batch_size=2048,sizes=[64,32]"`. Returns this object."""
+        parsed: dict[str, Any] = {}
+        for name, text in _assignments(values):
+            self._require(name)
+            if name in parsed:
+                raise HParamsError(f"The hparam {name} is given twice. Keep one.")
+            if name not in self._types:
+                raise HParamsError(f"The hparam {name} is None, so it has no type. Give it one.")
+            kind = self._types[name][0]
+            if isinstance(text, list):
+                parsed[name] = [_from_text(name, kind, item) for item in text]
+            else:
+                parsed[name] = _from_text(name, kind, text)
+        return self.override_from_dict(parsed)
+
+    def to_json(self, **json_options: Any) -> str:
+        """Return the values as a JSON object."""
+        return json.dumps(self._values, **json_options)
+
+    def parse_json(self, values_json: str) -> HParams:
+        """Apply overrides from a JSON object. Returns this object."""
+        return self.override_from_dict(json.loads(values_json))
+
+    def copy(self) -> HParams:
+        """Return an independent copy."""
+        twin = HParams()
+        vars(twin).update(
+            _values=self.values(), _types=dict(self._types), _descriptions=dict(self._descriptions)
+        )
+        return twin
+
+    __copy__ = copy
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in self._values:
+            raise _MissingHParam(str(unknown_name("hparam", name, self._values)))
+        return self._values[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Declaring on assignment keeps every value that a model can read in the run's record.
+        if name in self and value is None:
+            self._values[name] = None
+            self._types.pop(name, None)
+        elif name in self:
+            self.set_hparam(name, value)
+        else:
+            self.add_hparam(name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HParams) and self._values == other._values
+
+    def __repr__(self) -> str:
+        return f"HParams({', '.join(f'{k}={v!r}' for k, v in self._values.items())})"
+
+    def _require(self, name: str) -> None:
+        if name not in self._values:
+            raise HParamsError(str(unknown_name("hparam", name, self._values)))
+
+    def _checked(self, name: str, value: Any) -> Any:
+        kind, is_list = self._types[name]
+        if is_list != isinstance(value, list | tuple):
+            wanted = f"a list, such as {name}=[1,2]" if is_list else "one value, not a list"
+            raise HParamsError(f"The hparam {name} takes {wanted}; got {value!r}.")
+        items = [_cast(name, kind, item) for item in (value if is_list else [value])]
+        return items if is_list else items[0]
+
+
+class _MissingHParam(Error, AttributeError):
+    """Reading a name that the set lacks."""
+
+
+def _assignments(text: str) -> Iterator[tuple[str, str | list[str]]]:
+    position = 0
+    while text[position:].strip():
+        match = _ASSIGNMENT.match(text, position)
+        if not match:
+            raise HParamsError(
+                f"Cannot read the hparams at {text[position:][:60]!r}. "
+                "Write them as name=value,other=[1,2]."
+            )
+        position = match.end()
+        if match["items"] is None:
+            yield match["name"], match["scalar"].strip()
+        else:
+            yield match["name"], match["items"].replace(",", " ").split()
+
+
+def _plain_type(name: str, value: Any) -> type:
+    plain = value.item() if hasattr(value, "item") else value  # NumPy scalars
+    for kind in _TYPE_WORDS:
+        if isinstance(plain, kind):
+            return kind
+    raise HParamsError(
+        f"The hparam {name} must be a bool, number, string or list, so that a run can store it; "
+        f"got {value!r}."
+    )
+
+
+def _cast(name: str, kind: type, value: Any) -> Any:
+    found = _plain_type(name, value)
+    if found is not kind and (found, kind) != (int, float):
+        raise _wrong_type(name, kind, value)
+    if kind is float and math.isnan(value):
+        raise _wrong_type(name, kind, value)
+    return kind(value)
+
+
+def _from_text(name: str, kind: type, text: str) -> Any:
+    try:
+        if kind is bool:
+            words = {"true": True, "True": True, "false": False, "False": False}
+            return words[text] if text in words else int(text) != 0
+        return kind(text)
+    except ValueError:
+        raise _wrong_type(name, kind, text) from None
+
+
+def _wrong_type(name: str, kind: type, value: Any) -> Error:
+    return HParamsError(f"The hparam {name} takes {_TYPE_WORDS[kind]}, got {value!r}.")

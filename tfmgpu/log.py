@@ -1,0 +1,18 @@
+"""The `tfmgpu` logger: notices for the user, shown on standard error by default."""
+
+import logging
+import sys
+
+
+class _DefaultHandler(logging.Handler):
+    """Prints notices, unless the program has set up logging of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up for each record: progress bars and notebooks replace sys.stderr.
+        if not logging.getLogger().handlers:
+            print(self.format(record), file=sys.stderr, flush=True)
+
+
+log = logging.getLogger("tfmgpu")
+log.setLevel(logging.INFO)
+log.addHandler(_DefaultHandler())

@@ -1,0 +1,181 @@
+"""Problems, hparams sets and models by name, and the loading of code that registers them."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import re
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tfmgpu.errors import Error, unknown_name
+from tfmgpu.files import PathLike
+from tfmgpu.hparams import HParams as HParams
+from tfmgpu.log import log
+
+
+class RegistryError(Error, KeyError):
+    """An unknown or duplicate name. It is a KeyError too, as in tensor2tensor."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes.
+
+
+def default_name(python_name: str) -> str:
+    """Turn `TranslateEndeWmt32k` into `translate_ende_wmt32k`, as tensor2tensor does."""
+    words = re.sub(r"(.)([A-Z][a-z0-9]+)", r"\1_\2", python_name)
+    return re.sub(r"([a-z0-9])([A-Z])", r"\1_\2", words).lower()
+
+
+class _Table:
+    """The registered things of one kind."""
+
+    def __init__(self, kind: str, built_in: Callable[[], None]) -> None:
+        self._kind = kind
+        self._built_in = built_in
+        self._entries: dict[str, Any] = {}
+
+    def register(self, target: Any, mark: Callable[[Any, str], None] | None = None) -> Any:
+        """Act as a decorator, used bare or called with a name."""
+
+        def decorate(thing: Any) -> Any:
+            name = target if isinstance(target, str) else default_name(thing.__name__)
+            if not _origin(thing).startswith(("tfmgpu.", "tfmgpu_problems.")):
+                self._built_in()  # So that a clash is blamed on the newcomer.
+            known = self._entries.get(name, thing)
+            # Running a notebook cell again defines the same thing anew, which is no clash.
+            if _origin(known) != _origin(thing):
+                raise RegistryError(
+                    f"The {self._kind} name {name!r} is taken by {_origin(known)}. Choose another."
+                )
+            if mark:
+                mark(thing, name)
+            self._entries[name] = thing
+            return thing
+
+        return decorate if target is None or isinstance(target, str) else decorate(target)
+
+    def names(self) -> list[str]:
+        self._built_in()
+        _load_entry_points()
+        return sorted(self._entries)
+
+    def get(self, name: str) -> Any:
+        if name not in self.names():
+            raise RegistryError(
+                f"{unknown_name(self._kind, name, self._entries)} "
+                "If it is your own, import its module or pass its folder as --usr_dir."
+            )
+        return self._entries[name]
+
+
+def _origin(thing: Any) -> str:
+    return f"{thing.__module__}.{thing.__qualname__}"
+
+
+def _load_models() -> None:
+    importlib.import_module("tfmgpu.models")
+
+
+def _load_catalogue() -> None:
+    importlib.import_module("tfmgpu_problems")
+
+
+@cache
+def _load_entry_points() -> None:
+    for entry in importlib.metadata.entry_points(group="tfmgpu.problems"):
+        try:
+            entry.load()
+        except Exception as error:  # One broken package must not take the others with it.
+            log.warning("The problems in %s could not be loaded: %r", entry.value, error)
+
+
+_problems = _Table("problem", _load_catalogue)
+_hparams_sets = _Table("hparams set", _load_models)
+_models = _Table("model", _load_models)
+
+
+def register_problem(name: Any = None) -> Any:
+    """Register a `Problem` class, under its name in snake case or under `name`."""
+    return _problems.register(name, mark=lambda cls, key: setattr(cls, "name", key))
+
+
+def register_hparams(name: Any = None) -> Any:
+    """Register a function that returns an `HParams`."""
+    return _hparams_sets.register(name)
+
+
+def register_model(name: Any = None) -> Any:
+    """Register a function or class that takes `(spec, hparams)` and returns a Keras model."""
+    return _models.register(name)
+
+
+def problem(name: str) -> Any:
+    """Return a new instance of a registered problem."""
+    return _problems.get(name)()
+
+
+def hparams(name: str) -> HParams:
+    """Return a fresh copy of a registered hparams set."""
+    made = _hparams_sets.get(name)()
+    if not isinstance(made, HParams):
+        raise Error(f"The hparams function {name} returned {made!r}. Make it return its HParams.")
+    return made.copy()
+
+
+def model(name: str) -> Any:
+    """Return the function or class that is registered as a model."""
+    return _models.get(name)
+
+
+def list_problems() -> list[str]:
+    """Return the names of all problems."""
+    return _problems.names()
+
+
+def list_hparams() -> list[str]:
+    """Return the names of all hparams sets."""
+    return _hparams_sets.names()
+
+
+def list_models() -> list[str]:
+    """Return the names of all models."""
+    return _models.names()
+
+
+def import_usr_dir(usr_dir: PathLike) -> None:
+    """Import a folder of the user's code, so that its registrations take effect.
+
+    A package runs its `__init__.py`; a plain folder runs each of its `.py` files.
+    """
+    folder = Path(usr_dir).expanduser().resolve()
+    if not folder.is_dir():
+        raise Error(f"--usr_dir={usr_dir} is not a folder. Give the folder that holds your code.")
+    if (folder / "__init__.py").exists():
+        _import_from(folder.parent, folder.name, folder / "__init__.py")
+        return
+    files = sorted(file for file in folder.glob("*.py") if not file.name.startswith("."))
+    if not files:
+        raise Error(f"--usr_dir={usr_dir} has no .py files. Give the folder that holds your code.")
+    for file in files:
+        _import_from(folder, file.stem, file)
+
+
+def _import_from(search_path: Path, name: str, file: Path) -> None:
+    loaded = sys.modules.get(name)
+    if loaded is not None:
+        if Path(getattr(loaded, "__file__", None) or "").resolve() != file:
+            raise Error(f"{file} would hide the module {name!r}. Rename it, or its folder.")
+        return
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(search_path))
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    finally:
+        sys.path.remove(str(search_path))
