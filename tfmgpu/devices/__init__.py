@@ -1,0 +1,17 @@
+"""What hardware there is, and which of it TensorFlow may use.
+
+Importing this package does not import TensorFlow, and nothing in it takes memory on a
+GPU that was not chosen.
+"""
+
+from tfmgpu.devices.configuration import configure_devices
+from tfmgpu.devices.hardware import best_precision, describe_hardware
+from tfmgpu.devices.selection import configure_from_flags, training_devices
+
+__all__ = [
+    "best_precision",
+    "configure_devices",
+    "configure_from_flags",
+    "describe_hardware",
+    "training_devices",
+]

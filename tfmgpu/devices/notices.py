@@ -1,0 +1,136 @@
+"""Words what a user should know about their GPUs: why one is missing, or may time out."""
+
+import importlib.util
+import os
+import sys
+
+import pynvml
+
+from tfmgpu.devices import settings
+from tfmgpu.devices.inventory import Gpu, Inventory, take_inventory
+from tfmgpu.errors import Error
+from tfmgpu.log import log
+
+_CUDA_MAJOR = 12  # What TensorFlow's wheels are built with.
+# Values of CUresult in cuda.h.
+_NO_DEVICE = 100
+_DRIVER_MISMATCH = (803, 804)
+
+
+def say_once(notice: str) -> None:
+    if notice not in settings.process.notices:
+        settings.process.notices.add(notice)
+        log.warning(notice)
+
+
+def why_no_gpu(inventory: Inventory) -> str | None:
+    """Explain an NVIDIA driver beside a TensorFlow without GPUs; None if that is not the case."""
+    driver_is_broken = inventory.nvml_error in (
+        pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
+        pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
+    )
+    if settings.physical_gpus() or not (inventory.has_driver or driver_is_broken):
+        return None
+    cause = _fault_of_system(inventory) or _fault_of_installation()
+    return f"There is an NVIDIA driver, but TensorFlow sees no GPU: {cause}"
+
+
+def _fault_of_system(inventory: Inventory) -> str | None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if sys.platform == "win32":
+        return "it has no GPU support on Windows itself. Run it under WSL2."
+    if (
+        inventory.nvml_error == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH
+        or inventory.cuda_error in _DRIVER_MISMATCH
+    ):
+        return "the driver's libraries do not match its kernel module, as after an update. Reboot."
+    if inventory.nvml_error == pynvml.NVML_ERROR_DRIVER_NOT_LOADED:
+        return "the driver is not loaded. Reboot, and reinstall it if nvidia-smi still fails."
+    if inventory.cuda_version is None:
+        return (
+            "the driver's libcuda.so.1 cannot be loaded. Install the whole driver, or in a "
+            "container, add `compute` to NVIDIA_DRIVER_CAPABILITIES."
+        )
+    if inventory.cuda_error not in (None, _NO_DEVICE):
+        return (
+            f"CUDA fails to start, with error {inventory.cuda_error}. Check that nvidia-smi "
+            "works, and reboot if the machine has been suspended."
+        )
+    if not inventory.gpus and visible is not None:
+        return f"CUDA_VISIBLE_DEVICES={visible!r} hides them all. Unset it to use them."
+    if not inventory.gpus:
+        return (
+            "CUDA finds none either. Check nvidia-smi. A container needs `--gpus all`, and a "
+            "cluster job has to ask for GPUs."
+        )
+    if inventory.cuda_version[0] < _CUDA_MAJOR:
+        major, minor = inventory.cuda_version
+        return (
+            f"the driver supports CUDA {major}.{minor}, and TensorFlow needs {_CUDA_MAJOR}. "
+            "Upgrade the driver."
+        )
+    return None
+
+
+def _fault_of_installation() -> str:
+    import tensorflow as tf
+
+    install = 'Run: pip install "tensorflow[and-cuda]"'
+    if not tf.test.is_built_with_cuda():
+        return f"this build of TensorFlow has no GPU support. Uninstall it. {install}"
+    if not (importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.cudnn")):
+        return f"NVIDIA's CUDA libraries are not installed. {install}"
+    return (
+        "a CUDA library failed to load, or the GPU is too old for this TensorFlow. Its log says "
+        "which if you set TF_CPP_MIN_LOG_LEVEL=0 and TF_CPP_VMODULE=dso_loader=1. Look for "
+        "another CUDA version in LD_LIBRARY_PATH."
+    )
+
+
+def reason_for_no_gpu() -> str:
+    """`why_no_gpu` as an ending for an error message, which may be empty."""
+    reason = why_no_gpu(take_inventory())
+    return f" {reason}" if reason else ""
+
+
+def missing_gpus(asked: str, count: int = 1) -> Error:
+    """The error for GPUs that were asked for and are not there."""
+    found, usable = len(settings.physical_gpus()), len(settings.original().gpus)
+    seen = {0: "no GPU", 1: "only GPU 0"}.get(found, f"only GPUs 0 to {found - 1}")
+    if usable < found:
+        seen += f", of which the program hides {found - usable} through tf.config"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        seen += f" (it numbers those in CUDA_VISIBLE_DEVICES={visible!r} from 0)"
+    return Error(
+        f"Asked for {asked}, but TensorFlow sees {seen}. `tfmgpu devices` lists the hardware. "
+        f"To run on the CPU instead, use --cpu_devices={count} (in Python, cpu_devices={count})."
+        + reason_for_no_gpu()
+    )
+
+
+def explain_cpu_fallback(even_without_driver: bool = False) -> None:
+    """Say why the CPU does the work, unless there are GPUs or the user chose it."""
+    if settings.physical_gpus() or settings.process.chose_cpus:
+        return
+    if reason := why_no_gpu(take_inventory()):
+        say_once(f"Running on the CPU. {reason}")
+    elif even_without_driver:
+        say_once("No GPU was found, so this runs on the CPU.")
+
+
+def display_notice(index: int, gpu: Gpu) -> str:
+    risk = ", and the driver stops any kernel on it that runs for seconds" if gpu.watchdog else ""
+    return (
+        f"GPU {index} ({gpu.name}) drives a display, which takes some of its memory and time"
+        f'{risk}. To leave it out, use --gpus=no-display (in Python, gpus="no-display").'
+    )
+
+
+def name_displays(names: list[str]) -> None:
+    """Point out those among the devices `names` that drive a display."""
+    indices = [index for name, index in settings.current().gpu_names().items() if name in names]
+    inventory = take_inventory() if indices else Inventory()
+    for index in indices:
+        gpu = settings.hardware_of(index, inventory)
+        if gpu and gpu.display:
+            say_once(display_notice(index, gpu))

@@ -1,0 +1,26 @@
+"""The few facts about devices that TensorFlow has no public name for."""
+
+from typing import Any
+
+
+def _context() -> Any:
+    from tensorflow.python.eager import context
+
+    return context.context()
+
+
+def has_started() -> bool:
+    """Whether TensorFlow has made its devices, after which their settings are fixed."""
+    return _context()._context_handle is not None
+
+
+def clear_logical_devices(physical_device: Any) -> None:
+    """Undo `set_logical_device_configuration`, for which an empty list means no device."""
+    _context()._virtual_device_map.pop(physical_device, None)
+
+
+def uses_onednn() -> bool:
+    """Whether CPU kernels come from oneDNN, without which bfloat16 is emulated."""
+    from tensorflow.python.util import _pywrap_util_port
+
+    return bool(_pywrap_util_port.IsMklEnabled())
