@@ -1,0 +1,113 @@
+"""Cutting global batches into consecutive shards, one a replica."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmgpu.errors import Error
+
+do_not_convert = tf.autograph.experimental.do_not_convert
+
+Batch = Any  # A nested structure of dense, sparse or ragged tensors, and None.
+Count = Any  # An int where it is known while tracing, else an int32 tensor.
+
+
+def count_rows(batch: Batch) -> Count:
+    """Return the number of rows in `batch`."""
+    for leaf in tf.nest.flatten(batch):
+        if _has_rows(leaf):
+            return _rows_of(leaf)
+    raise Error("A batch needs a first axis to be split along. Call .batch(...) on the dataset.")
+
+
+def shard(batch: Batch, index: Count, count: Count) -> Batch:
+    """Return the `index`th of `count` consecutive runs of rows; the first ones are the longer."""
+    rows = count_rows(batch)
+    size, longer = rows // count, rows % count
+    start = index * size
+    if not (isinstance(longer, int) and longer == 0):
+        known = isinstance(longer, int) and isinstance(index, int)
+        start += min(index, longer) if known else tf.minimum(index, longer)
+        size += int(index < longer) if known else tf.cast(index < longer, tf.int32)
+    return tf.nest.map_structure(lambda leaf: _slice(leaf, start, size), batch)
+
+
+def to_shards(batch: Batch, strategy: tf.distribute.Strategy) -> list[Batch]:
+    """Return each replica's part of a concrete batch, which may be global or distributed."""
+    leaves = tf.nest.flatten(batch)
+    if any(isinstance(leaf, tf.distribute.DistributedValues) for leaf in leaves):
+        return [_as_tensors(part) for part in strategy.experimental_local_results(batch)]
+    batch, count = _as_tensors(batch), strategy.num_replicas_in_sync
+    if count == 1:
+        return [batch]
+    leaves, rows = tf.nest.flatten(batch), count_rows(batch)
+    sizes = [rows // count + (index < rows % count) for index in range(count)]
+    columns = [_split(leaf, sizes) for leaf in leaves]
+    return [tf.nest.pack_sequence_as(batch, list(part)) for part in zip(*columns, strict=True)]
+
+
+def shard_dataset(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:
+    """Return the `count` shards of each batch in turn.
+
+    TensorFlow's own rebatching refills a short batch with rows of the next one.
+    """
+    if count == 1:
+        return dataset
+
+    def shards(*parts: Batch) -> tf.data.Dataset:
+        batch = parts if type(dataset.element_spec) is tuple else parts[0]
+        indices = tf.data.Dataset.range(count, output_type=tf.int32)
+        return indices.map(do_not_convert(lambda index: shard(batch, index, count)))
+
+    sharded = dataset.flat_map(do_not_convert(shards))
+    batches = int(dataset.cardinality()) if tf.executing_eagerly() else -1
+    if batches < 0:
+        return sharded
+    return sharded.apply(tf.data.experimental.assert_cardinality(batches * count))
+
+
+def _as_tensors(batch: Batch) -> Batch:
+    def convert(leaf: Any) -> Any:
+        if leaf is None or isinstance(leaf, tf.experimental.Optional):  # Keras's stand-in for None.
+            return None
+        return leaf if tf.is_tensor(leaf) else keras.ops.convert_to_tensor(leaf)
+
+    return tf.nest.map_structure(convert, batch)
+
+
+def _has_rows(leaf: Any) -> bool:
+    return tf.is_tensor(leaf) and leaf.shape.rank != 0
+
+
+def _rows_of(leaf: Any) -> Count:
+    if leaf.shape.rank is not None and leaf.shape[0] is not None:
+        return leaf.shape[0]
+    return leaf.nrows(tf.int32) if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0]
+
+
+def _split(leaf: Any, sizes: list[int]) -> list[Any]:
+    if not _has_rows(leaf):
+        return [leaf] * len(sizes)
+    if leaf.shape[0] != sum(sizes):
+        raise Error(
+            f"The arrays of a batch have {sum(sizes)} and {leaf.shape[0]} rows, so it cannot be "
+            "split over devices. Give every input, target and weight one row for each example."
+        )
+    if isinstance(leaf, tf.Tensor):
+        return tf.split(leaf, sizes)
+    return [_slice(leaf, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
+
+
+def _slice(leaf: Any, start: Count, size: Count) -> Any:
+    if not _has_rows(leaf):
+        return leaf
+    if isinstance(leaf, tf.SparseTensor):
+        first = tf.one_hot(0, leaf.shape.rank, dtype=tf.int64)
+        extent = first * tf.cast(size, tf.int64) + (1 - first) * leaf.dense_shape
+        part = tf.sparse.slice(leaf, first * tf.cast(start, tf.int64), extent)
+    else:
+        part = leaf[start : start + size]
+    if not isinstance(part, tf.RaggedTensor) and leaf.shape.rank is not None:
+        part.set_shape([size if isinstance(size, int) else None, *leaf.shape[1:]])
+    return part

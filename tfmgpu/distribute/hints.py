@@ -1,0 +1,31 @@
+"""What a model may tell the step about how to run it."""
+
+import dataclasses
+
+from tfmgpu.errors import require_int
+
+
+@dataclasses.dataclass(frozen=True)
+class StepHints:
+    """Advice that a model carries as its attribute `step_hints`.
+
+    Attributes:
+        jit_compile: Whether to compile each replica's forward and backward pass whole
+            with XLA, when the strategy's own `jit_compile` is "auto".
+        rows_per_pass: A device that gets more rows than this in a step works through
+            them in pieces, with the whole batch's result.
+        report_gradient_norm: Add `gradient_norm`, taken before clipping, to the train logs.
+    """
+
+    jit_compile: bool | None = None
+    rows_per_pass: int | None = None
+    report_gradient_norm: bool = False
+
+    def __post_init__(self) -> None:
+        if self.rows_per_pass is not None:
+            require_int("rows_per_pass", self.rows_per_pass)
+
+
+def hints_of(model: object) -> StepHints:
+    """Return the model's hints, or the defaults."""
+    return getattr(model, "step_hints", None) or StepHints()

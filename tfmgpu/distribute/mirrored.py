@@ -1,0 +1,121 @@
+"""Synchronous data parallelism on one host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfmgpu.devices import training_devices
+from tfmgpu.distribute import batches, keras_internals, step, tf_internals
+from tfmgpu.distribute.exchange import Exchange
+from tfmgpu.distribute.hints import hints_of
+from tfmgpu.errors import Error, require_int
+from tfmgpu.log import log
+
+
+class MirroredStrategy(tf_internals.Strategy):
+    """Trains a Keras model on several devices, with the result that one device gives.
+
+    Create and compile the model inside `strategy.scope()`, then call `fit` as ever: its
+    batch size is the global one.
+
+    Args:
+        devices: A count or a list of names. By default all chosen GPUs, else the CPU devices.
+        jit_compile: Whether XLA compiles each replica's forward and backward pass. "auto"
+            follows the model, and otherwise compiles on GPUs where the model allows it.
+        gradient_dtype: "bfloat16" or "float16" halves the traffic between devices.
+        prefetch_buffer: How many batches wait, ready, for each device.
+    """
+
+    _steps: dict[str, type[step.Step]] = {
+        "train": step.TrainStep,
+        "test": step.TestStep,
+        "predict": step.PredictStep,
+    }
+
+    def __init__(
+        self,
+        devices: int | Sequence[str] | None = None,
+        *,
+        jit_compile: bool | str = "auto",
+        gradient_dtype: str | None = None,
+        prefetch_buffer: int = 2,
+    ) -> None:
+        if jit_compile not in (True, False, "auto"):
+            raise Error(f'jit_compile must be True, False or "auto", got {jit_compile!r}.')
+        if gradient_dtype not in (None, "bfloat16", "float16"):
+            raise Error(
+                f'gradient_dtype must be None, "bfloat16" or "float16", got {gradient_dtype!r}.'
+            )
+        require_int("prefetch_buffer", prefetch_buffer, minimum=0)
+        self.devices = training_devices(devices)
+        self.jit_compile = jit_compile
+        self.gradient_dtype = gradient_dtype
+        self.prefetch_buffer = prefetch_buffer
+        self._on_gpus = any(tf.DeviceSpec.from_string(d).device_type == "GPU" for d in self.devices)
+        self._exchange = Exchange(self.devices, gradient_dtype)
+        nccl = self._exchange.uses_nccl
+        reducer = tf.distribute.NcclAllReduce() if nccl else tf.distribute.ReductionToOneDevice()
+        super().__init__(self.devices, reducer)
+        keras_internals.install_hooks()
+
+    def experimental_distribute_dataset(
+        self, dataset: tf.data.Dataset, options: tf.distribute.InputOptions | None = None
+    ) -> tf.distribute.DistributedDataset:
+        """Cut each global batch into consecutive shards, and prefetch them to the devices."""
+        options = options or tf.distribute.InputOptions(
+            experimental_per_replica_buffer_size=self.prefetch_buffer
+        )
+        shards = batches.shard_dataset(dataset, len(self.devices))
+        distributed = self.distribute_datasets_from_function(lambda _: shards, options)
+        tf_internals.promise_full_rounds(distributed)
+        return distributed
+
+    def synchronize(self, model: keras.Model) -> None:
+        """Make all replicas hold the same model, as the end of `fit` does. Here they always do."""
+
+    def state(self, model: keras.Model) -> dict[str, np.ndarray]:
+        """Return what an exact resume needs beside the model's and optimizer's variables."""
+        return {}
+
+    def restore_state(self, model: keras.Model, state: dict[str, np.ndarray]) -> None:
+        """Go on from `state`, once the variables are assigned. Any strategy's state will do."""
+
+    def _make_function(self, model: keras.Model, kind: str) -> step.Step:
+        return self._steps[kind](model, self)
+
+    def _before_inference(self, model: keras.Model) -> None:
+        """Make every replica hold the weights that a reader of the model should see."""
+
+    def _feed(self, dataset: Any) -> Any:
+        """Return what Keras iterates over in place of `dataset`."""
+        if isinstance(dataset, tf.distribute.DistributedDataset):
+            return dataset
+        if self._on_gpus:
+            return self.experimental_distribute_dataset(dataset)
+        # CPU devices read the host's memory, so the step can cut the batch itself.
+        return dataset.prefetch(self.prefetch_buffer) if self.prefetch_buffer else dataset
+
+    def _check(self, model: keras.Model) -> None:
+        if keras_internals.home_of(model) is not self:
+            raise Error(
+                f"The model {model.name!r} was created or loaded outside the strategy's scope. "
+                "Build or load it inside `with strategy.scope():`."
+            )
+
+    def _wants_xla(self, model: keras.Model) -> bool:
+        hint = hints_of(model).jit_compile
+        if self.jit_compile != "auto":
+            asked = self.jit_compile
+        else:
+            asked = hint if hint is not None else model.jit_compile or None
+        if not (self._on_gpus if asked is None else asked):
+            return False
+        layers = keras_internals.layers_of(model)
+        synchronized = len(self.devices) > 1 and any(getattr(x, "synchronized", 0) for x in layers)
+        possible = keras_internals.supports_jit(model) and not synchronized
+        if asked and not possible:
+            log.warning(f"Some layers of {model.name!r} cannot run under XLA, so it is left off.")
+        return possible
