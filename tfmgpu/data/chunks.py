@@ -4,7 +4,6 @@ import bz2
 import difflib
 import lzma
 import re
-import stat
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -62,7 +61,7 @@ _NOT_TEXT = {
 def rereadable(path: PathLike) -> Iterator[Callable[[], Chunks]]:
     """Yield a function that reads `path` from its start each time, even if it is a pipe."""
     with _open(path) as file:
-        if stat.S_ISREG(Path(path).expanduser().stat().st_mode):
+        if Path(path).expanduser().is_file():
             yield partial(_from_start, file)
             return
         if not file.peek(1):
@@ -91,9 +90,10 @@ def _nearest_files(path: Path) -> str:
 
 def _from_start(file: IO[bytes]) -> Chunks:
     position = 0  # Kept here, so that passes over one file do not disturb each other.
-    while file.seek(position) is not None and (chunk := file.read(CHUNK_BYTES)):
-        position += len(chunk)
+    file.seek(position)
+    while chunk := file.read(CHUNK_BYTES):
         yield chunk
+        position = file.seek(position + len(chunk))
 
 
 def _copying(pipe: IO[bytes], copy: IO[bytes]) -> Chunks:

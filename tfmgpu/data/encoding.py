@@ -171,9 +171,7 @@ class Decoder:
         if self._sample_bytes < _SAMPLE_BYTES:
             self._sample += lines
             self._sample_bytes += len(joined)
-        # One line alone can be UTF-8 with a stray byte, or with its last character cut.
-        if self._other_lines == 1 and _mostly_utf8(joined):
-            self._surely_utf8 = True
+        self._surely_utf8 = self._surely_utf8 or _has_utf8_in_it(joined)
         if self._given is None:
             text = joined.decode(WESTERN, "replace")
             self._high_bytes += len(joined.translate(None, _ASCII))
@@ -191,7 +189,6 @@ class Decoder:
         if not self._other_lines or self._given:
             return None
         where = f"{self._name} is not UTF-8 in line {self._first_other}"
-        western = _excerpt(self._sample[0], WESTERN)
         looks_western = self._odd_characters <= _TOLERATED * self._high_bytes and not self._latin9
         if self._utf8_lines >= self._other_lines or (self._surely_utf8 and looks_western):
             raise Error(
@@ -204,7 +201,10 @@ class Decoder:
                 f"{where}, and its encoding is in doubt. Save it as UTF-8, or name the encoding: "
                 f"{'; '.join(self._readings())}."
             )
-        return f"{where}, so it is read as Latin-1 (Windows-1252): {western}. Else use --encoding."
+        return (
+            f"{where}, so it is read as Latin-1 (Windows-1252): "
+            f"{_excerpt(self._sample[0], WESTERN)}. If that is wrong, give --encoding."
+        )
 
     def _readings(self) -> list[str]:
         import charset_normalizer
@@ -229,7 +229,7 @@ class Decoder:
         return "\n".join(self._decode_mixed(line, number) for number, line in lines)
 
     def _decode_mixed(self, line: bytes, number: int) -> str:
-        if not (_is_utf8(line) or _mostly_utf8(line)):
+        if not (_is_utf8(line) or _has_utf8_in_it(line)):
             return self._strictly(line, number, self._given)
         return _STRAY_BYTES.sub(
             lambda stray: self._strictly(
@@ -250,7 +250,8 @@ class Decoder:
             ) from error
 
 
-def _mostly_utf8(line: bytes) -> bool:
+def _has_utf8_in_it(line: bytes) -> bool:
+    """Whether bytes that are not valid UTF-8 are partly so, and not by chance."""
     text = line.decode(errors="surrogateescape")
     strays = sum(map(len, _STRAY_BYTES.findall(text)))
     beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))

@@ -1,6 +1,5 @@
 """Checks the ways in which users name GPUs and amounts of memory."""
 
-import numbers
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -27,7 +26,8 @@ def parse_index(value: object, argument: str) -> int:
 def parse_gpus(gpus: object) -> list[int]:
     """Return the sorted indices in a list or in text such as "0,2"."""
     if isinstance(gpus, str):
-        gpus = gpus.strip("[]() ").replace(",", " ").split()
+        # Empty text is refused below: it is more often an unset variable than a wish.
+        gpus = re.split(r"[, ]+", gpus.strip("[](), "))
     if not isinstance(gpus, Iterable):
         raise Error(
             f'gpus takes indices, such as [0, 2] or "0,2", or "{NO_DISPLAY}", and never a count; '
@@ -50,7 +50,7 @@ class MemoryLimit:
     @classmethod
     def parse(cls, value: object) -> "MemoryLimit":
         match = _AMOUNT.fullmatch(str(value).strip())
-        if match and isinstance(value, str | numbers.Real):
+        if match:
             number, unit = float(match[1]), (match[2] or "").lower()
             if unit in ("", "%"):
                 fraction = number / 100 if unit else number

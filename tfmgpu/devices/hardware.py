@@ -39,6 +39,8 @@ def describe_hardware() -> dict[str, Any]:
                 sentences.append(f"TensorFlow ignores the {gpu.name}, as too old or too small.")
             elif gpu.display:
                 sentences.append(notices.display_notice(indices[gpu], gpu))
+        if any(gpu and gpu.nvidia_smi_index not in (None, i) for gpu, i in indices.items()):
+            sentences.append("nvidia-smi numbers these GPUs differently. --gpus takes ours.")
     cuda = inventory.cuda_version
     return {
         "gpus": [_describe_gpu(indices.get(gpu), gpu) for gpu in inventory.gpus],
@@ -60,6 +62,7 @@ def _describe_gpu(index: int | None, gpu: Gpu) -> dict[str, Any]:
         "index": index,
         "name": gpu.name,
         "uuid": gpu.uuid,
+        "nvidia_smi_index": gpu.nvidia_smi_index,
         "memory_total": gpu.memory_total,
         "memory_free": gpu.memory_free,
         "display": gpu.display,

@@ -22,9 +22,8 @@ _COMPUTE_CAPABILITY_MINOR = 76
 
 @dataclass(frozen=True)
 class Gpu:
-    """One GPU as CUDA numbers it. Memory is in bytes."""
+    """One GPU. Memory is in bytes."""
 
-    index: int
     name: str
     uuid: str
     compute_capability: tuple[int, int]
@@ -32,13 +31,14 @@ class Gpu:
     memory_free: int | None
     display: bool
     watchdog: bool
+    nvidia_smi_index: int | None = None
 
 
 @dataclass(frozen=True)
 class Inventory:
     """What the driver reports, and how asking it failed if it did."""
 
-    gpus: tuple[Gpu, ...] = ()
+    gpus: tuple[Gpu, ...] = ()  # In CUDA's order.
     driver_version: str | None = None
     cuda_version: tuple[int, int] | None = None  # The newest that the driver supports.
     cuda_error: int | None = None
@@ -121,7 +121,6 @@ def _describe(cuda: Any, index: int) -> Gpu:
         )
     )
     return Gpu(
-        index=index,
         name=name.value.decode(errors="replace"),
         uuid=str(uuid.UUID(bytes=identity.raw)),
         compute_capability=(major, minor),
@@ -149,5 +148,6 @@ def _add_nvml_facts(gpu: Gpu) -> Gpu:
                 gpu,
                 memory_free=None if memory is None else memory.free,
                 display=gpu.display if display is None else bool(display),
+                nvidia_smi_index=_if_supported(pynvml.nvmlDeviceGetIndex, handle),
             )
     return gpu

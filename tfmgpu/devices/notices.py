@@ -110,9 +110,11 @@ def missing_gpus(asked: str, count: int = 1) -> Error:
 
 def explain_cpu_fallback(even_without_driver: bool = False) -> None:
     """Say why the CPU does the work, unless there are GPUs or the user chose it."""
-    if settings.physical_gpus() or settings.process.chose_cpus:
+    if settings.current().gpus or settings.process.chose_cpus:
         return
-    if reason := why_no_gpu(take_inventory()):
+    if settings.physical_gpus():
+        say_once("Running on the CPU, because the GPUs were hidden earlier in this program.")
+    elif reason := why_no_gpu(take_inventory()):
         say_once(f"Running on the CPU. {reason}")
     elif even_without_driver:
         say_once("No GPU was found, so this runs on the CPU.")

@@ -13,6 +13,7 @@ from typing import Any
 
 from tfmgpu.devices import tensorflow_private
 from tfmgpu.devices.inventory import Gpu, Inventory, take_inventory
+from tfmgpu.errors import Error
 from tfmgpu.log import log
 
 MIB = 2**20
@@ -85,8 +86,12 @@ def physical_gpus() -> list[Any]:
 
 
 def hardware_of(index: int, inventory: Inventory) -> Gpu | None:
-    """The driver's facts on a GPU, whose name has CUDA's number even if TensorFlow skips one."""
-    return inventory.gpu(int(physical_gpus()[index].name.rpartition(":")[2]))
+    """The driver's facts on one of TensorFlow's GPUs."""
+    return inventory.gpu(_cuda_number(index))
+
+
+def _cuda_number(index: int) -> int:
+    return int(physical_gpus()[index].name.rpartition(":")[2])
 
 
 def _has_virtual_devices() -> bool:
@@ -128,6 +133,12 @@ def original() -> Settings:
 def apply(wanted: Settings) -> None:
     """Hand `wanted` to a TensorFlow that has not started."""
     config, before, gpus = _config(), current(), physical_gpus()
+    # TensorFlow hands CUDA a GPU's place in its own list, which is wrong after a gap.
+    if any(_cuda_number(index) != index for index in wanted.gpus):
+        raise Error(
+            "TensorFlow ignores one of the GPUs as too old or too small, and so would mistake "
+            "those after it. Leave it out of CUDA_VISIBLE_DEVICES; `tfmgpu devices` names it."
+        )
     process.before_first_change = original()
     if wanted.cpus != before.cpus:
         config.set_logical_device_configuration(

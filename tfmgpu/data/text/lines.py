@@ -55,9 +55,12 @@ def lines_from_stream(
     encoding = checked(encoding)
     decoder = Decoder(name, encoding)
     cutter = _LineCutter(name, encoding, max_line_bytes, truncate)
+    noticed = False
     for first_line, block in cutter.blocks(sources.as_they_arrive(binary_stream)):
         decoder.study(block, first_line)
-        say_once(decoder.conclude())
+        if (notice := decoder.conclude()) and not noticed:
+            noticed = True
+            log.warning(notice)
         yield from _split(decoder.decode(block, first_line))
 
 
@@ -77,13 +80,16 @@ class TextFile:
         self.last_filled_line = 0  # Only blank lines follow it.
         self._blocks = lambda: cutter.blocks(read())
         self._decoder = Decoder(cutter.name, cutter.encoding)
+        lone_returns = 0
         for first_line, block in self._blocks():
             self._decoder.study(block, first_line)
+            if b"\r" in block:
+                lone_returns += block.count(b"\r", 0, -1) - block.count(b"\r\n")
             self.line_count = first_line + block.count(b"\n")
             text = block.decode(errors="replace").replace(_MARK, "")
             if filled := len(text.rstrip()):
                 self.last_filled_line = self.line_count - text.count("\n", filled)
-        if self.line_count == 1 and block.strip().count(b"\r") > 1:
+        if lone_returns >= 2 * self.line_count > 0:
             raise _carriage_returns(self.name)
         say_once(self._decoder.conclude())
 
@@ -129,7 +135,7 @@ def _carriage_returns(name: str) -> Error:
     )
 
 
-@dataclass(frozen=True)
+@dataclass
 class _LineCutter:
     """Cuts bytes at line ends. Working on blocks of many lines is what makes reading fast."""
 
@@ -137,6 +143,7 @@ class _LineCutter:
     encoding: str | None
     limit: int | None
     truncate: bool
+    _last_reported: int = 0
 
     def blocks(self, raw: Chunks) -> Iterator[tuple[int, bytes]]:
         """Yield whole lines, without the last line feed, after the number of the first."""
@@ -175,7 +182,9 @@ class _LineCutter:
         problem = f"Line {number} of {self.name} is longer than {self.limit:,} bytes"
         if not self.truncate:
             raise Error(f"{problem}, the limit. Put one sentence on each line.")
-        say_once(f"{problem}. Only its start is read.")
+        if number > self._last_reported:
+            self._last_reported = number
+            log.warning(f"{problem}. Only its start is read.")
 
     def _binary(self, line: int) -> Error:
         return Error(

@@ -21,7 +21,8 @@ _HEADINGS = """
     es spa spanish et estonian fa persian fi finnish fr fra fre french he hebrew hi hin hindi
     hu hungarian id indonesian it ita italian ja jpn japanese ko korean nl dutch no norwegian
     pl polish pt por portuguese ro romanian ru rus russian sv swedish th thai tr turkish
-    uk ukrainian vi vietnamese zh zho chinese
+    uk ukrainian vi vietnamese zh zho chinese us gb br cn
+    deutsch español français italiano português
 """.split()  # noqa: SIM905
 
 
@@ -122,11 +123,11 @@ def _kind_of(cell: re.Match[str], record: str) -> str:
         if _NOT_A_SENTENCE.fullmatch(bare):
             return "number"
         return "bare with comma" if "," in bare else "bare"
-    # Two lone quotes on different rows also look like a cell with a line break, but then
-    # every line has a tab of its own.
-    if "\n" in quoted and all("\t" in line for line in record.split("\n")):
-        return "spans rows"
-    if '"' in quoted or "\n" in quoted:
+    # Two lone quotes in different cells also look like one cell with a tab or a line break.
+    # But then every line has a tab of its own, or the row is left with a single cell.
+    if ("\n" in quoted or cell[0] == record) and all("\t" in line for line in record.split("\n")):
+        return "spans cells"
+    if re.search(r'["\t\n]', quoted):
         return "escaped"
     return "quoted with comma" if "," in quoted else "quoted"
 
@@ -134,7 +135,7 @@ def _kind_of(cell: re.Match[str], record: str) -> str:
 def _quoted_by_a_program(seen: Counter[str]) -> bool:
     if seen["escaped"]:
         return True
-    if seen["spans rows"] or seen["bare with comma"]:
+    if seen["spans cells"] or seen["bare with comma"]:
         return False
     all_are_quoted = not seen["bare"] and seen["quoted"] + seen["quoted with comma"] > 4
     as_excel_does = seen["quoted with comma"] > 2 and not seen["quoted"]
