@@ -1,0 +1,124 @@
+"""One problem's files in a data folder, and the manifest that lists them."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from tfmgpu.errors import Error
+from tfmgpu.files import PathLike, make_folder, read_json, write_json
+from tfmgpu.log import log
+
+FORMAT_VERSION = 1
+
+
+class DataFolder:
+    """The files of the problem `name` in `path`, which other problems and files may share."""
+
+    def __init__(self, path: PathLike, name: str) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.name = name
+        self._manifest_path = self.path / f"{name}.manifest.json"
+
+    def exists(self) -> bool:
+        """Say whether the data has been generated to the end."""
+        return "summary" in self._stored()
+
+    def manifest(self) -> dict[str, Any]:
+        """Return the description of the generated data."""
+        manifest = self._stored()
+        if "summary" not in manifest:
+            raise Error(
+                f"{self.path} holds no data for the problem {self.name}. Run `tfmgpu datagen` "
+                "or the problem's generate_data, or give the right --data_dir."
+            )
+        return manifest
+
+    def file(self, name: str) -> Path:
+        """Return the path of a generated file, after a quick check that it is whole."""
+        path = self.path / name
+        if not path.is_file() or path.stat().st_size != self.manifest()["files"][name]["bytes"]:
+            raise Error(f"{path} is missing or damaged. Run `tfmgpu datagen` to write it again.")
+        return path
+
+    def is_current(self, fingerprint: str) -> bool:
+        """Say whether the data was made from what `fingerprint` stands for, and is intact."""
+        manifest = self._stored()
+        if "summary" not in manifest:
+            return False
+        if manifest["fingerprint"] != fingerprint:
+            log.info("The corpus or its settings have changed, so the data is generated again.")
+            return False
+        for name, expected in manifest["files"].items():
+            path = self.path / name
+            if not path.is_file() or _describe(path) != expected:
+                log.warning("%s is missing or damaged, so the data is generated again.", path)
+                return False
+        return True
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes from generating this problem here at the same time."""
+        lock = filelock.FileLock(make_folder(self.path) / f".{self.name}.lock")
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            log.info("Waiting for another process that is generating data in %s.", self.path)
+            lock.acquire()
+        except OSError as error:
+            raise Error(
+                f"Cannot write in {self.path}: {error.strerror}. Choose another --data_dir."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """Yield an empty folder to write the new files in. Call it under the lock."""
+        path = self.path / f".{self.name}.staging"
+        shutil.rmtree(path, ignore_errors=True)  # What a killed process left.
+        path.mkdir()
+        try:
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def publish(self, staging: Path, fingerprint: str, **content: Any) -> None:
+        """Put the staged files in place of the old ones, with `content` in the manifest."""
+        old = self._stored().get("files", {})
+        new = {path.name: _describe(path, sync=True) for path in sorted(staging.iterdir())}
+        for name in sorted(new.keys() - old.keys()):
+            if os.path.lexists(self.path / name):
+                raise Error(
+                    f"{self.path / name} is in the way, and tfmgpu did not write it. "
+                    "Move it, or choose another --data_dir."
+                )
+        # A manifest without a summary tells readers that there is no data, and tells the
+        # next run, should this one be killed now, which files it may replace.
+        write_json(self._manifest_path, {"files": old | new}, FORMAT_VERSION)
+        for name in old.keys() - new.keys():
+            (self.path / Path(name).name).unlink(missing_ok=True)
+        for name in new:
+            (staging / name).replace(self.path / name)
+        manifest = {"fingerprint": fingerprint, **content, "files": new}
+        write_json(self._manifest_path, manifest, FORMAT_VERSION)
+
+    def _stored(self) -> dict[str, Any]:
+        if not self._manifest_path.is_file():
+            return {}
+        return read_json(self._manifest_path, FORMAT_VERSION)
+
+
+def _describe(path: Path, sync: bool = False) -> dict[str, Any]:
+    with path.open("rb") as file:
+        if sync:
+            os.fsync(file.fileno())
+        digest = hashlib.file_digest(file, "sha256")
+    return {"bytes": path.stat().st_size, "sha256": digest.hexdigest()}

@@ -1,0 +1,92 @@
+"""TFRecord shards under tensor2tensor's names, with an index that finds any record at once."""
+
+import hashlib
+import mmap
+import resource
+import struct
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from tfmgpu.data.folder import DataFolder
+
+INDEX = np.dtype([("shard", "<u4"), ("offset", "<u8"), ("size", "<u4")])
+_INDEX_ENTRY = struct.Struct("<IQI")
+_HEADER_BYTES, _FOOTER_BYTES = 12, 4  # A record's length with its checksum; the data's checksum.
+_SPARE_FILES = 1024
+
+
+def split_file(name: str, split: str, ending: str) -> str:
+    """Name a file that goes with a split's shards, so that their glob does not match it."""
+    return f"{name}.{_label(split)}.{ending}"
+
+
+def shard_names(name: str, split: str, shards: int) -> list[str]:
+    """Name a split's shards as tensor2tensor does."""
+    return [f"{name}-{_label(split)}-{number:05d}-of-{shards:05d}" for number in range(shards)]
+
+
+def write_shards(
+    records: Iterable[bytes], at_most: int, folder: Path, name: str, split: str, shards: int
+) -> str:
+    """Write `at_most` records or fewer, in order, over even shards. Returns their hash."""
+    records = iter(records)
+    digest = hashlib.sha256()
+    with (folder / split_file(name, split, "index")).open("wb") as index:
+        for number, shard in enumerate(shard_names(name, split, shards)):
+            share = len(range(number, at_most, shards)) if number < shards - 1 else None
+            offset = _HEADER_BYTES
+            try:
+                with tf.io.TFRecordWriter(str(folder / shard)) as writer:
+                    for record in islice(records, share):
+                        writer.write(record)
+                        digest.update(record)
+                        index.write(_INDEX_ENTRY.pack(number, offset, len(record)))
+                        offset += len(record) + _FOOTER_BYTES + _HEADER_BYTES
+            except tf.errors.OpError as error:
+                raise OSError(error.message) from error
+    return digest.hexdigest()
+
+
+class Records:
+    """The records of one split, by their number.
+
+    The files are mapped, not loaded: the system keeps in memory what it can spare, and a
+    reader goes on undisturbed if the folder is generated anew.
+    """
+
+    def __init__(self, folder: DataFolder, split: str, shards: int) -> None:
+        _allow_open_files(2 * shards + _SPARE_FILES)
+        self._index = np.frombuffer(
+            map_file(folder.file(split_file(folder.name, split, "index"))), INDEX
+        )
+        self._shards = [map_file(folder.file(n)) for n in shard_names(folder.name, split, shards)]
+
+    def read(self, numbers: np.ndarray) -> list[bytes]:
+        """Return the serialized records with these numbers."""
+        return [
+            self._shards[shard][offset : offset + size]
+            for shard, offset, size in self._index[numbers].tolist()
+        ]
+
+
+def map_file(path: Path) -> mmap.mmap | bytes:
+    """Return a file's bytes without reading them."""
+    if not path.stat().st_size:
+        return b""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _label(split: str) -> str:
+    return "dev" if split == "eval" else split
+
+
+def _allow_open_files(count: int) -> None:
+    # Each mapping holds a descriptor, and the usual soft limit is only 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

@@ -1,0 +1,189 @@
+"""Batches of sentence pairs as `tf.data` datasets."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfmgpu.data.folder import DataFolder
+from tfmgpu.data.text.examples import EncodedPair, Examples, Ranking, read_classes, read_lengths
+from tfmgpu.data.text.layouts import (
+    BatchSize,
+    BucketedBatches,
+    Layout,
+    PackedBatches,
+    evaluation_layouts,
+)
+from tfmgpu.data.text.packing import Packing, count_up, plan_packing
+from tfmgpu.data.text.vocabulary import EOS_ID, MAX_TOKENS, PAD_ID, Vocabulary
+from tfmgpu.errors import Error, require_int
+from tfmgpu.hparams import HParams
+from tfmgpu.log import log
+
+_PREFETCHED_BATCHES = 4
+_Reader = Callable[[np.ndarray], list[EncodedPair]]
+
+
+def batch_size(hparams: HParams, num_replicas: int | None) -> BatchSize:
+    """Read the hparams, for the current strategy's devices unless their number is given."""
+    if num_replicas is None:
+        num_replicas = tf.distribute.get_strategy().num_replicas_in_sync
+    return BatchSize.of(hparams, num_replicas)
+
+
+def plan_training(folder: DataFolder, size: BatchSize) -> PackedBatches | BucketedBatches:
+    """Plan the training batches, without the pairs that are too long."""
+    classes = read_classes(folder)
+    longer = classes[:, :2].max(axis=1)
+    if longer[0] > size.longest_pair:
+        raise Error(
+            f"Every training pair is longer than {size.longest_pair} tokens; the shortest has "
+            f"{longer[0]}. Raise {_limiting_hparam(size)} in --hparams."
+        )
+    kept = classes[longer <= size.longest_pair]
+    if size.packed:
+        return PackedBatches(_cached_packing(kept.tobytes(), size.widest_row), size)
+    return BucketedBatches(kept, size)
+
+
+def training_dataset(
+    folder: DataFolder, size: BatchSize, start_step: int, seed: int
+) -> tf.data.Dataset:
+    """Return the endless training batches from `start_step` on."""
+    require_int("start_step", start_step, minimum=0)
+    require_int("seed", seed, minimum=-(1 << 63))
+    plan, ranking = plan_training(folder, size), Ranking(folder)
+    _report_dropped(read_classes(folder), size)
+    shapes = (
+        [(plan.rows, width) for width in plan.widths] if isinstance(plan, PackedBatches) else None
+    )
+    return _dataset(
+        tf.data.Dataset.counter(start_step),
+        lambda step: plan.layout(step, int(seed) % (1 << 63), ranking),
+        Examples(folder, "train").read,
+        size.packed,
+        shapes,
+    )
+
+
+def evaluation_dataset(
+    folder: DataFolder, split: str, size: BatchSize, start_step: int
+) -> tf.data.Dataset:
+    """Return one pass over a split, in order."""
+    require_int("start_step", start_step, minimum=0)
+    return _one_pass(read_lengths(folder, split), Examples(folder, split).read, size, start_step)
+
+
+def evaluation_batches(
+    pairs: Iterable[tuple[str, str]],
+    encoders: Mapping[str, Vocabulary],
+    hparams: HParams,
+    *,
+    num_replicas: int | None = 1,
+) -> tf.data.Dataset:
+    """Return the batches that a problem's eval split would give for these pairs.
+
+    Every pair is kept. An empty side is EOS alone, and a side is cut at 1,024 tokens.
+
+    Args:
+        pairs: Sources with their references.
+        encoders: The vocabularies under "inputs" and "targets".
+        hparams: Gives the size of a batch, and whether rows are packed.
+        num_replicas: The devices that share a batch.
+    """
+
+    def encode(side: str, text: str) -> list[int]:
+        return [*encoders[side].encode(text)[: MAX_TOKENS - 1], EOS_ID]
+
+    encoded = [(encode("inputs", source), encode("targets", target)) for source, target in pairs]
+    lengths = np.array([(len(s), len(t)) for s, t in encoded], np.int64).reshape(-1, 2)
+    size = batch_size(hparams, num_replicas)
+    return _one_pass(lengths, lambda numbers: [encoded[n] for n in numbers], size)
+
+
+def count_batch(batch: Any) -> dict[str, tf.Tensor]:
+    """Count the pairs and the target tokens of a batch."""
+    targets = batch[1]
+    return {
+        "examples": tf.math.count_nonzero(tf.equal(targets, EOS_ID)),
+        "tokens": tf.math.count_nonzero(tf.not_equal(targets, PAD_ID)),
+    }
+
+
+@lru_cache(maxsize=4)
+def _cached_packing(classes: bytes, max_width: int) -> Packing:
+    return plan_packing(np.frombuffer(classes, np.int64).reshape(-1, 3), max_width)
+
+
+def _limiting_hparam(size: BatchSize) -> str:
+    limits = {"max_length": size.max_length, "batch_size": size.per_device}
+    return next((n for n, v in limits.items() if v == size.longest_pair), "global_batch_size")
+
+
+def _report_dropped(classes: np.ndarray, size: BatchSize) -> None:
+    dropped = classes[classes[:, :2].max(axis=1) > size.longest_pair, 2].sum()
+    if dropped:
+        log.warning(
+            f"Dropped {dropped:,} of {classes[:, 2].sum():,} training pairs as longer than "
+            f"{_limiting_hparam(size)}={size.longest_pair} tokens."
+        )
+
+
+def _one_pass(
+    lengths: np.ndarray, read: _Reader, size: BatchSize, start_step: int = 0
+) -> tf.data.Dataset:
+    layouts = evaluation_layouts(lengths, size)[start_step:]
+    return _dataset(tf.data.Dataset.range(len(layouts)), layouts.__getitem__, read, size.packed)
+
+
+def _dataset(
+    steps: tf.data.Dataset,
+    layout_of: Callable[[int], Layout],
+    read: _Reader,
+    packed: bool,
+    shapes: Sequence[tuple[int, int]] | None = None,
+) -> tf.data.Dataset:
+    def arrays(step: np.int64) -> list[np.ndarray]:
+        layout = layout_of(int(step))
+        sides = zip(*read(layout.numbers), strict=True)
+        return [
+            _lay_out(sentences, layout.pairs_per_row, width)
+            for sentences, width in zip(sides, layout.widths, strict=True)
+        ]
+
+    def batch(step: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor]:
+        sides = tf.numpy_function(arrays, [step], [tf.int32, tf.int32], stateful=False)
+        (inputs, input_segments, input_positions), (targets, target_segments, target_positions) = (
+            tf.unstack(tf.ensure_shape(side, (3, *shape)))
+            for side, shape in zip(sides, shapes or [(None, None)] * 2, strict=True)
+        )
+        real = tf.cast(target_segments > 0, tf.int32)
+        # Every sentence ends in EOS, so shifting a whole row starts the next one with it.
+        shifted = real * tf.pad(targets[:, :-1], [[0, 0], [1, 0]], constant_values=EOS_ID)
+        x = {"inputs": inputs, "decoder_inputs": shifted}
+        if packed:
+            x = {
+                "packed_inputs": inputs,
+                "input_segments": input_segments,
+                "input_positions": input_positions,
+                "packed_decoder_inputs": shifted,
+                "target_segments": target_segments,
+                "target_positions": target_positions,
+            }
+        return x, targets, tf.cast(real, tf.float32)
+
+    return steps.map(batch).prefetch(_PREFETCHED_BATCHES)
+
+
+def _lay_out(sentences: Sequence[Sequence[int]], per_row: np.ndarray, width: int) -> np.ndarray:
+    """Return the ids, segments and positions of one side, as [3, rows, width]."""
+    lengths = np.fromiter(map(len, sentences), np.int64)
+    filled = np.arange(width) < np.add.reduceat(lengths, np.cumsum(per_row) - per_row)[:, None]
+    ids, segments, positions = side = np.zeros((3, *filled.shape), np.int32)
+    ids[filled] = np.fromiter(chain.from_iterable(sentences), np.int32)
+    segments[filled] = np.repeat(count_up(per_row) + 1, lengths)
+    positions[filled] = count_up(lengths)
+    return side

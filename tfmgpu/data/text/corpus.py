@@ -1,0 +1,92 @@
+"""A problem's raw sentence pairs, gathered on disk and divided into splits."""
+
+import hashlib
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tfmgpu.data.shuffle import Spool
+
+Pair = tuple[str, str]
+_GROUPS = 1 << 20
+
+
+class Corpus:
+    """The pairs of each split, without those that have an empty side."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._digest = hashlib.sha256()
+        self.splits: dict[str, Spool] = {}
+        self.empty: dict[str, int] = {}
+
+    @property
+    def sha256(self) -> str:
+        """A hash of all that was added."""
+        return self._digest.hexdigest()
+
+    def add(self, split: str, pairs: Iterable[Pair]) -> None:
+        """Read a split's pairs."""
+        spool = self._new(split)
+        self._digest.update(split.encode() + b"\xfd")
+        for source, target in pairs:
+            encoded = b"%b\xff%b\xfe" % (source.encode(), target.encode())  # Not in UTF-8.
+            self._digest.update(encoded)
+            if source.strip() and target.strip():
+                spool.append((source, target), len(encoded))
+            else:
+                self.empty[split] += 1
+
+    def hold_out(self, split: str, count: int) -> int:
+        """Move about `count` training pairs to `split`, and return how many it was.
+
+        Pairs with the same source go together, so none of the new split is trained on.
+        """
+        train = self.splits["train"]
+        sizes = np.zeros(_GROUPS, np.int32)
+        for source, _ in train:
+            sizes[_group(source)] += 1
+        chosen = _choose_groups(sizes, count)
+        rest, held = Spool(self._folder), self._new(split)
+        for source, target in train:
+            spool = held if chosen[_group(source)] else rest
+            spool.append((source, target), len(source) + len(target))
+        train.close()
+        self.splits["train"] = rest
+        return len(held)
+
+    def training_text(self) -> Iterator[str]:
+        """Yield both sides of the training pairs, shuffled, so that any start is a fair sample."""
+        for pair in self.splits["train"].shuffled():
+            yield from pair
+
+    def close(self) -> None:
+        """Give the disk space back."""
+        for spool in self.splits.values():
+            spool.close()
+
+    def _new(self, split: str) -> Spool:
+        if split in self.splits:
+            self.splits[split].close()
+        self.splits[split] = Spool(self._folder)
+        self.empty.setdefault(split, 0)
+        return self.splits[split]
+
+
+def _group(source: str) -> int:
+    """Number a source, alike for those that differ only in case and spacing."""
+    return zlib.crc32("".join(source.casefold().split()).encode()) % _GROUPS
+
+
+def _choose_groups(sizes: np.ndarray, count: int) -> np.ndarray:
+    """Mark groups that come to `count` pairs or just under, and leave at least one unmarked."""
+    chosen = np.zeros(len(sizes), bool)
+    groups = np.flatnonzero(sizes)
+    if len(groups) > 1:
+        # A stock phrase that comes a thousand times would be most of the split.
+        usual = groups[sizes[groups] <= max(count // 20, int(np.median(sizes[groups])))]
+        fitting = usual[np.cumsum(sizes[usual]) <= count][: len(groups) - 1]
+        chosen[fitting if len(fitting) else groups[sizes[groups].argmin()]] = True
+    return chosen

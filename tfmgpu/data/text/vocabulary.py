@@ -1,0 +1,262 @@
+"""Vocabularies, which turn text into ids and back: SentencePiece subwords, or whole tokens."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import sentencepiece
+
+from tfmgpu.errors import Error
+from tfmgpu.files import PathLike, check_format, make_folder, replacing
+from tfmgpu.log import log
+
+PAD_ID = 0
+EOS_ID = 1
+RESERVED_TOKENS = ("<pad>", "<EOS>")
+UNKNOWN_TOKEN = "<unk>"
+MAX_TOKENS = 1024  # Of a sentence with its EOS, unless the problem says otherwise.
+FORMAT_VERSION = 1
+
+_SAMPLE_CHARACTERS = 10_000_000  # Subwords are learnt from this much text at most.
+_SAMPLE_LINES = 400_000
+_SAMPLE_LINE_CHARACTERS = 1000
+_FIXED_PIECES = 3 + 256  # Padding, EOS, unknown and the bytes.
+_SPACE_MARK = "▁"
+_COUNTED_TOKENS = 1_000_000
+
+
+class Vocabulary(ABC):
+    """Ids for text. Id 0 is padding and id 1 ends a sentence. Equal content compares equal."""
+
+    kind: str
+    suffix: str
+    vocab_size: int
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+        self.sha256 = hashlib.sha256(content).hexdigest()
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """Return the ids of `text`, without EOS."""
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        """Return the ids of many texts."""
+        return [self.encode(text) for text in texts]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Return the text of `ids`, skipping padding and EOS."""
+        numbers = [int(number) for number in ids]
+        for number in numbers:
+            if not 0 <= number < self.vocab_size:
+                raise Error(
+                    f"The id {number} is outside this vocabulary of {self.vocab_size}. "
+                    "Use the vocabulary that the model was trained with."
+                )
+        return self._decode([number for number in numbers if number > EOS_ID])
+
+    def save(self, folder: PathLike, stem: str = "vocab") -> dict[str, Any]:
+        """Write a file in `folder`, and return the description that `load_vocabulary` takes."""
+        name = f"{stem}.{self.sha256[:8]}.{self.suffix}"
+        with replacing(make_folder(folder) / name) as temporary:
+            temporary.write_bytes(self._content)
+        return {
+            "format_version": FORMAT_VERSION,
+            "type": self.kind,
+            "file": name,
+            "sha256": self.sha256,
+            "size": self.vocab_size,
+        }
+
+    @abstractmethod
+    def _decode(self, ids: list[int]) -> str: ...
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Vocabulary) and self.sha256 == other.sha256
+
+    def __hash__(self) -> int:
+        return hash(self.sha256)
+
+
+class SubwordVocabulary(Vocabulary):
+    """SentencePiece subwords. Any text decodes back exactly: rare characters go as bytes."""
+
+    kind = "subword"
+    suffix = "model"
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self._pieces = sentencepiece.SentencePieceProcessor(model_proto=content)
+        self.vocab_size = self._pieces.vocab_size()
+
+    @classmethod
+    def learn(
+        cls, texts: Iterable[str], size: int | None, reserved: Sequence[str] = ()
+    ) -> SubwordVocabulary:
+        """Learn `size` subwords from the start of `texts`, or a number that suits them."""
+        sample = _sample(texts)
+        alphabet = set().union(*sample, " ")
+        least = _FIXED_PIECES + len(reserved) + len(alphabet)
+        model = io.BytesIO()
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=iter(sample),
+                model_writer=model,
+                model_type="bpe",
+                vocab_size=min(size or max(_suitable_size(sample), 2 * least), 1 << 24),
+                hard_vocab_limit=False,
+                byte_fallback=True,
+                character_coverage=0.99995,
+                normalization_rule_name="identity",
+                remove_extra_whitespaces=False,
+                user_defined_symbols=list(reserved),
+                pad_id=PAD_ID,
+                eos_id=EOS_ID,
+                unk_id=2,
+                bos_id=-1,
+                num_threads=1,
+                minloglevel=2,
+            )
+        except RuntimeError as error:
+            if size and size < least:
+                raise Error(
+                    f"A vocabulary of {size} subwords is too small: the bytes and this corpus's "
+                    f"characters alone take up to {least}. Use --vocab_size={least} or more."
+                ) from error
+            raise Error(f"Cannot learn subwords from this corpus: {error}") from error
+        vocabulary = cls(model.getvalue())
+        if size and vocabulary.vocab_size < size:
+            log.info(
+                "The corpus is too small for %s subwords, so the vocabulary has %s.",
+                f"{size:,}",
+                f"{vocabulary.vocab_size:,}",
+            )
+        return vocabulary
+
+    def encode(self, text: str) -> list[int]:
+        # SentencePiece writes spaces as this mark, so a real one would come back as a space.
+        first, *rest = _encodable(text).split(_SPACE_MARK)
+        ids = self._pieces.encode(first)
+        for part in rest:
+            ids += self._bytes(_SPACE_MARK + part)
+        return ids
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        encoded = self._pieces.encode([_encodable(text) for text in texts])
+        return [
+            self.encode(text) if _SPACE_MARK in text else ids
+            for text, ids in zip(texts, encoded, strict=True)
+        ]
+
+    def _bytes(self, text: str) -> list[int]:
+        return [self._pieces.piece_to_id(f"<0x{byte:02X}>") for byte in text.encode()]
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._pieces.decode(ids) if ids else ""
+
+
+class TokenVocabulary(Vocabulary):
+    """Whole tokens between spaces, one a line in its file. Id 2 stands for unknown tokens."""
+
+    kind = "token"
+    suffix = "txt"
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self._tokens = content.decode().split("\n")[:-1]
+        self._ids = {token: n for n, token in enumerate(self._tokens) if n > EOS_ID}
+        self.vocab_size = len(self._tokens)
+
+    @classmethod
+    def of(cls, tokens: Iterable[str], unknown: str = UNKNOWN_TOKEN) -> TokenVocabulary:
+        """Make a vocabulary of padding, EOS, `unknown` and then `tokens`."""
+        lines = dict.fromkeys([*RESERVED_TOKENS, unknown, *tokens])
+        return cls("".join(f"{token}\n" for token in lines).encode())
+
+    @classmethod
+    def learn(
+        cls,
+        texts: Iterable[str],
+        size: int,
+        reserved: Sequence[str] = (),
+        unknown: str = UNKNOWN_TOKEN,
+    ) -> TokenVocabulary:
+        """Keep the commonest tokens of `texts`, up to `size` entries in all."""
+        fixed = {*RESERVED_TOKENS, unknown, *reserved}
+        if size <= len(fixed):
+            raise Error(
+                f"A vocabulary of {size} tokens is too small: {len(fixed)} are reserved. "
+                "Raise --vocab_size."
+            )
+        counts: Counter[str] = Counter()
+        kept = max(size, _COUNTED_TOKENS // 2)
+        for text in texts:
+            counts.update(text.split())
+            if len(counts) > 2 * kept:  # Forgetting the rarest keeps memory bounded.
+                counts = Counter(dict(counts.most_common(kept)))
+        ranked = sorted(counts.keys() - fixed, key=lambda token: (-counts[token], token))
+        room = size - len(fixed)
+        if len(ranked) > room:
+            log.info(
+                "The vocabulary keeps the %s commonest tokens; %.2f%% of the text becomes %s.",
+                f"{room:,}",
+                100 * sum(counts[token] for token in ranked[room:]) / counts.total(),
+                unknown,
+            )
+        return cls.of([*reserved, *ranked[:room]], unknown)
+
+    def encode(self, text: str) -> list[int]:
+        return [self._ids.get(token, EOS_ID + 1) for token in text.split()]
+
+    def _decode(self, ids: list[int]) -> str:
+        return " ".join(self._tokens[number] for number in ids)
+
+
+_KINDS: dict[str, type[SubwordVocabulary] | type[TokenVocabulary]] = {
+    SubwordVocabulary.kind: SubwordVocabulary,
+    TokenVocabulary.kind: TokenVocabulary,
+}
+
+
+def load_vocabulary(folder: PathLike, description: dict[str, Any]) -> Vocabulary:
+    """Load the vocabulary that `save` wrote in `folder` and described."""
+    path = Path(folder).expanduser() / description["file"]
+    check_format(path, description["format_version"], FORMAT_VERSION)
+    if description["type"] not in _KINDS:
+        raise Error(f"{path} is a {description['type']} vocabulary. Upgrade tfmgpu to read it.")
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise Error(f"Cannot read the vocabulary {path}: {error.strerror}. Restore it.") from error
+    if hashlib.sha256(content).hexdigest() != description["sha256"]:
+        raise Error(f"The vocabulary {path} has changed since it was written. Restore it.")
+    return _KINDS[description["type"]](content)
+
+
+def _encodable(text: str) -> str:
+    """Replace lone surrogates, which are no characters and have no UTF-8 form."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _sample(texts: Iterable[str]) -> list[str]:
+    sample: list[str] = []
+    characters = 0
+    for text in texts:
+        sample.append(_encodable(text[:_SAMPLE_LINE_CHARACTERS]))
+        characters += len(sample[-1])
+        if characters >= _SAMPLE_CHARACTERS or len(sample) >= _SAMPLE_LINES:
+            break
+    return sample
+
+
+def _suitable_size(sample: list[str]) -> int:
+    """Return a size at which most subwords are seen often enough to be learnt."""
+    characters = sum(map(len, sample))
+    steps = ((100_000, 1024), (500_000, 2048), (2_000_000, 4096), (8_000_000, 8192))
+    return next((size for limit, size in steps if characters < limit), 16384)
