@@ -133,7 +133,7 @@ def unpacked(chunks: Chunks, name: str) -> Chunks:
 
 def _decompressed(chunks: Chunks, new: Callable[[], Any], kind: str, name: str) -> Chunks:
     # The standard bz2 and lzma files take a damaged second member for the end of the data.
-    member = None
+    member: Any = None
     for data in chunks:
         while data or (member and not member.needs_input):
             if member is None:
