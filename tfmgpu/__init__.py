@@ -23,8 +23,8 @@ _HOMES = {
     "Text2TextProblem": "data",
     "TranslateProblem": "data",
     "build_model": "models",
-    "load": "training",
-    "train": "training",
+    "load": "training.run",
+    "train": "training.trainer",
     "verify": "diagnose",
 }
 __all__ = [*_MODULES, *_HOMES]

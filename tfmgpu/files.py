@@ -1,5 +1,6 @@
 """Writing files so that a crash never leaves half of one, and versioned JSON."""
 
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -25,6 +26,30 @@ def replacing(path: PathLike) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Delete what `replacing` left in a process that was killed. The caller holds a lock."""
+    for file in folder.glob(".tmp-[0-9]*-*"):
+        if file.is_file():
+            file.unlink()
+
+
+@contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    """Turn a full disk or a forbidden folder into an error that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            fix = "What was saved before is whole. Make room and run the command again."
+        elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            fix = "Change its permissions, or choose another place."
+        else:
+            raise
+        raise Error(
+            f"Cannot use {error.filename or 'the disk'}: {error.strerror}. {fix}"
+        ) from error
 
 
 def make_folder(path: PathLike) -> Path:

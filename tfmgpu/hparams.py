@@ -102,6 +102,14 @@ class HParams:
                 parsed[name] = _from_text(name, kind, text)
         return self.override_from_dict(parsed)
 
+    def update(self, overrides: str | Mapping[str, Any] | HParams | None) -> HParams:
+        """Apply overrides in whichever form they come. Returns this object."""
+        if isinstance(overrides, str):
+            return self.parse(overrides)
+        if isinstance(overrides, HParams):
+            return self.override_from_dict(overrides.values())
+        return self.override_from_dict(overrides or {})
+
     def to_json(self, **json_options: Any) -> str:
         """Return the values as a JSON object."""
         return json.dumps(self._values, **json_options)

@@ -9,7 +9,7 @@ class _DefaultHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up for each record: progress bars and notebooks replace sys.stderr.
-        if not logging.getLogger().handlers:
+        if not (log.propagate and logging.getLogger().handlers):
             print(self.format(record), file=sys.stderr, flush=True)
 
 

@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -144,6 +145,15 @@ def list_models() -> list[str]:
     return _models.names()
 
 
+def summaries() -> dict[str, dict[str, str]]:
+    """Return every name by kind, with the first line of its docstring."""
+    tables = {"problems": _problems, "models": _models, "hparams_sets": _hparams_sets}
+    return {
+        kind: {n: (table.get(n).__doc__ or "").strip().partition("\n")[0] for n in table.names()}
+        for kind, table in tables.items()
+    }
+
+
 def import_usr_dir(usr_dir: PathLike) -> None:
     """Import a folder of the user's code, so that its registrations take effect.
 
@@ -174,8 +184,11 @@ def _import_from(search_path: Path, name: str, file: Path) -> None:
     sys.path.insert(0, str(search_path))
     try:
         spec.loader.exec_module(module)
-    except BaseException:
+    except Exception as error:
         del sys.modules[name]
-        raise
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if Path(frame.filename).is_relative_to(file.parent)]
+        where = f"{own[-1].filename}, line {own[-1].lineno}" if own else file
+        raise Error(f"Importing {where} failed: {type(error).__name__}: {error}") from error
     finally:
         sys.path.remove(str(search_path))

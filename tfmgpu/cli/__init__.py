@@ -1,0 +1,44 @@
+"""The `tfmgpu` command: parsing and printing. TensorFlow is imported only to do work."""
+
+import os
+import re
+import signal
+import sys
+from collections.abc import Sequence
+
+import cyclopts
+
+from tfmgpu.cli.commands import app
+from tfmgpu.errors import Error, unknown_name
+from tfmgpu.log import log
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status: 2 for a mistake of the user's."""
+    words = [_with_underscores(word) for word in (sys.argv[1:] if argv is None else argv)]
+    try:
+        return app(words, exit_on_error=False, print_error=False) or 0
+    except cyclopts.CycloptsError as error:
+        log.error("tfmgpu: %s", _explain(error, words))
+    except Error as error:
+        log.error("tfmgpu: %s", error)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # As with `| head`. Python would complain again on flushing.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return 2
+
+
+def _with_underscores(word: str) -> str:
+    return re.sub(r"(?<=^--)[\w-]+", lambda flag: flag[0].replace("-", "_"), word)
+
+
+def _explain(error: cyclopts.CycloptsError, words: list[str]) -> str:
+    if isinstance(error, cyclopts.UnknownOptionError):
+        flag = (error.token.keyword or error.token.value).partition("=")[0]
+        known = [name for argument in error.argument_collection for name in argument.names]
+        return str(unknown_name("flag", flag, [name for name in known if name.startswith("--")]))
+    if isinstance(error, cyclopts.UnknownCommandError):
+        return str(unknown_name("command", words[0], [n for n in app if not n.startswith("-")]))
+    return f"{error} See `tfmgpu {words[0]} --help`."

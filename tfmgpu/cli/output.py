@@ -1,0 +1,42 @@
+"""What every command does about its output: JSON or text, and TensorFlow's noise."""
+
+import importlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tfmgpu.log import log
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    json: bool = False
+    """Print the result as one JSON object."""
+    verbose: bool = False
+    """Show TensorFlow's own messages too."""
+
+    def start_tensorflow(self) -> None:
+        """Import TensorFlow, quietly unless `verbose`."""
+        if self.verbose or "tensorflow" in sys.modules:
+            return
+        log.propagate = False  # TensorFlow may give the root logger a handler of its own.
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        # Its first lines come before it reads that setting.
+        kept, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+        os.dup2(null, 2)
+        try:
+            importlib.import_module("tensorflow")
+        finally:
+            os.dup2(kept, 2)
+            os.close(kept)
+            os.close(null)
+        for name in ("tensorflow", "absl"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+
+    def show(self, result: dict[str, Any], as_text: Callable[[Any], Iterable[str]]) -> None:
+        """Print a command's result on standard output."""
+        print(json.dumps(result) if self.json else "\n".join(as_text(result)))

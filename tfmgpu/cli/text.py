@@ -1,0 +1,60 @@
+"""The commands' results as lines of text."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+Result = dict[str, Any]
+
+
+def _table(rows: Sequence[Sequence[object]], indent: str = "") -> Iterator[str]:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (str(cell).ljust(width) for cell, width in zip(row, widths, strict=True))
+        yield (indent + "  ".join(cells)).rstrip()
+
+
+def training(result: Result) -> Iterator[str]:
+    yield f"{result['output_dir']} is at step {result['step']:,}."
+    if dev := result["dev"]:
+        yield f"Its model is that of step {dev['step']:,}, with dev loss {dev['loss']:.3f}."
+
+
+def data(result: Result) -> Iterator[str]:
+    columns = list(result["splits"]["train"])
+    rows = [[name, *(f"{split[c]:,}" for c in columns)] for name, split in result["splits"].items()]
+    yield from _table([["split", *columns], *rows])
+    yield f"The vocabulary has {result['vocab_size']:,} entries."
+
+
+def scores(result: Result) -> Iterator[str]:
+    return _table([(k, f"{v:.4g}" if isinstance(v, float) else v) for k, v in result.items()])
+
+
+def names(summaries: dict[str, dict[str, str]]) -> Iterator[str]:
+    for kind, entries in summaries.items():
+        yield f"{kind.replace('_', ' ').capitalize()}:"
+        yield from _table(list(entries.items()), indent="  ")
+
+
+def hparams(result: Result) -> Iterator[str]:
+    return _table([(f"{n}={v}", result["descriptions"][n]) for n, v in result["hparams"].items()])
+
+
+def hardware(result: Result) -> Iterator[str]:
+    def gib(size: int | None) -> str:
+        return "?" if size is None else f"{size / 2**30:.1f}"
+
+    rows = [
+        (
+            f"GPU {'-' if gpu['index'] is None else gpu['index']}",
+            gpu["name"],
+            f"{gib(gpu['memory_free'])} of {gib(gpu['memory_total'])} GiB free",
+            gpu["precision"],
+            "drives a display" if gpu["display"] else "",
+        )
+        for gpu in result["gpus"]
+    ]
+    cpu = result["cpu"]
+    yield from _table([*rows, ("CPU", cpu["name"], f"{cpu['cores']} cores", cpu["precision"], "")])
+    yield f"TensorFlow {result['tensorflow']}, NVIDIA driver: {result['driver'] or 'none'}."
+    yield from result["notices"]

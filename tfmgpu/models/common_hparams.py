@@ -1,0 +1,85 @@
+"""The hparams that every model trains with, and checks of their values."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from tfmgpu import registry
+from tfmgpu.errors import Error, require_int, unknown_name
+from tfmgpu.hparams import HParams
+
+PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+
+_COMMON: dict[str, tuple[Any, str]] = {
+    "batch_size": (2048, "Tokens a device takes at a time, padding included."),
+    "global_batch_size": (0, "Tokens a step, whatever the devices; 0 is batch_size x devices."),
+    "max_length": (256, "Training drops pairs with more tokens on a side; 0 is batch_size."),
+    "precision": ("auto", "auto, float32, bfloat16 or float16. Weights stay float32."),
+    "label_smoothing": (0.1, "Probability that the target spreads over the wrong tokens."),
+    "optimizer": ("adam", "adam, sgd, rmsprop or adafactor."),
+    "optimizer_adam_beta1": (0.9, "Decay of Adam's mean of gradients."),
+    "optimizer_adam_beta2": (0.997, "Decay of Adam's mean of squared gradients."),
+    "optimizer_adam_epsilon": (1e-9, "Added to the divisor of Adam's update."),
+    "clip_grad_norm": (0.0, "Largest global norm of the gradient; 0 is no clipping."),
+    "weight_decay": (0.0, "Share of each weight removed a step, times the learning rate."),
+    "learning_rate_schedule": ("constant*linear_warmup", "Factors whose product is the rate."),
+    "learning_rate_constant": (1e-3, "The schedule's factor `constant`."),
+    "learning_rate_warmup_steps": (0, "Steps over which the rate rises, before any decay."),
+}
+
+
+class Recipe(NamedTuple):
+    """How a model proposes to train on a corpus when the user names no hparams set."""
+
+    hparams_set: str
+    overrides: dict[str, Any]
+    epochs: int
+    min_steps: int
+
+
+def declare(hparams: HParams, table: dict[str, tuple[Any, str]]) -> HParams:
+    """Add each `name: (value, description)` that `hparams` lacks."""
+    for name, (value, description) in table.items():
+        if name not in hparams:
+            hparams.add_hparam(name, value, description)
+    return hparams
+
+
+def add_common(hparams: HParams) -> HParams:
+    """Complete a set, so that users need only write what their model adds or changes."""
+    table = dict(_COMMON)
+    if "learning_rate" in hparams:  # A set that names its rate so must not get ours instead.
+        del table["learning_rate_constant"]
+    return declare(hparams, table)
+
+
+@registry.register_hparams
+def basic() -> HParams:
+    """What every model trains with; a start for your own sets."""
+    return add_common(HParams())
+
+
+def check_common(hparams: HParams) -> None:
+    """Refuse values that no model can train with."""
+    require_int("The hparam batch_size", hparams.batch_size)
+    require_ints(hparams, ("global_batch_size", "max_length", "learning_rate_warmup_steps"), 0)
+    require_range(hparams, ("label_smoothing", "optimizer_adam_beta1", "optimizer_adam_beta2"), 1)
+    rate = "learning_rate_constant" if "learning_rate_constant" in hparams else "learning_rate"
+    require_range(hparams, (rate, "optimizer_adam_epsilon", "clip_grad_norm", "weight_decay"))
+    if hparams.precision not in PRECISIONS:
+        raise unknown_name("precision", hparams.precision, PRECISIONS)
+
+
+def require_ints(hparams: HParams, names: Iterable[str], minimum: int) -> None:
+    """Refuse any of `names` that is not a whole number from `minimum` up."""
+    for name in names:
+        require_int(f"The hparam {name}", getattr(hparams, name), minimum)
+
+
+def require_range(hparams: HParams, names: Iterable[str], below: float = math.inf) -> None:
+    """Refuse any of `names` that is negative, or not under `below`."""
+    for name in names:
+        value = getattr(hparams, name)
+        if not 0 <= value < below:
+            bound = "finite" if below == math.inf else f"below {below}"
+            raise Error(f"The hparam {name} must be at least 0 and {bound}, got {value}.")

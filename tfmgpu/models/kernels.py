@@ -1,0 +1,128 @@
+"""The element-wise parts of a step, arranged to pass over memory as few times as possible."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+def compiles_whole_step(precision: str, on_gpu: bool, fixed_shapes: bool) -> bool:
+    """Say whether XLA should take a replica's whole forward and backward pass.
+
+    XLA compiles again for every new shape. On a CPU its 16-bit matmuls are slower than
+    oneDNN's, so there it gets only the `fused` regions.
+    """
+    return fixed_shapes and (on_gpu or precision == "float32")
+
+
+def fused(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    """Compile `function` and its gradient with XLA, wherever its shapes are fixed.
+
+    Tensors go by position and settings by keyword. The gradient computes the function's
+    inside again, which costs less than storing it.
+    """
+    forward = tf.function(function, jit_compile=True, autograph=False)
+
+    @tf.function(jit_compile=True, autograph=False)
+    def backward(tensors: list[tf.Tensor], upstream: tf.Tensor, **settings: Any) -> list[Any]:
+        floats = [tensor for tensor in tensors if tensor.dtype.is_floating]
+        with tf.GradientTape() as tape:
+            tape.watch(floats)
+            result = function(*tensors, **settings)
+        gradients = iter(tape.gradient(result, floats, upstream))
+        return [next(gradients) if tensor.dtype.is_floating else None for tensor in tensors]
+
+    @functools.wraps(function)
+    def call(*values: Any, **settings: Any) -> tf.Tensor:
+        tensors = [tf.convert_to_tensor(value) for value in values]
+        if tf.executing_eagerly() or not all(t.shape.is_fully_defined() for t in tensors):
+            return function(*tensors, **settings)
+
+        @tf.custom_gradient
+        def region(*inputs: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[Any]]]:
+            # Unwatched inputs stop a tape from building a second gradient that nothing uses.
+            result = forward(*map(tf.stop_gradient, inputs), **settings)
+            return result, lambda upstream: backward(list(inputs), upstream, **settings)
+
+        return region(*tensors)
+
+    return tf.autograph.experimental.do_not_convert(call)
+
+
+def _scramble(bits: tf.Tensor) -> tf.Tensor:
+    """MurmurHash3's finalizer, without the last shift: only the high bits are used."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ tf.bitwise.right_shift(bits, np.uint32(shift))) * np.uint32(factor)
+    return bits
+
+
+def dropout(x: tf.Tensor, seed: tf.Tensor, rate: float) -> tf.Tensor:
+    """Dropout that hashes each element's index with `seed`, a pair of integers.
+
+    XLA folds the hash into its neighbours, so that no random numbers are stored.
+    """
+    if not rate:
+        return x
+    if not x.shape.is_fully_defined():  # Without XLA, the stock generator is the cheaper one.
+        return tf.nn.experimental.stateless_dropout(x, rate, tf.cast(seed, tf.int64))
+    seed = tf.cast(seed, tf.uint32)
+    index = tf.reshape(tf.cast(tf.range(tf.size(x)), tf.uint32), x.shape)
+    bits = _scramble(index + _scramble(_scramble(seed[0]) + seed[1]))
+    # Scaled in float32: bfloat16 would round the factor, and so bias the mean.
+    factor = tf.where(bits >= np.uint32(rate * 2**32), 1 / (1 - rate), 0.0)
+    return tf.cast(tf.cast(x, tf.float32) * factor, x.dtype)
+
+
+fused_dropout = fused(dropout)
+
+
+@fused
+def add_dropped(x: tf.Tensor, change: tf.Tensor, seed: tf.Tensor, *, rate: float) -> tf.Tensor:
+    """A residual connection: `x + dropout(change)`."""
+    return x + dropout(change, seed, rate)
+
+
+@fused
+def _relu_dropout(x: tf.Tensor, bias: tf.Tensor, seed: tf.Tensor, *, rate: float) -> tf.Tensor:
+    return dropout(tf.nn.relu(x + bias), seed, rate)
+
+
+@fused
+def _where_positive(output: tf.Tensor, upstream: tf.Tensor, *, scale: float) -> tf.Tensor:
+    return tf.cast(tf.where(output > 0, tf.cast(upstream, tf.float32) * scale, 0.0), output.dtype)
+
+
+def relu_dropout(x: tf.Tensor, bias: Any, seed: tf.Tensor, *, rate: float) -> tf.Tensor:
+    """`dropout(relu(x + bias))` for a matrix `x`. The gradient reads the mask off the output."""
+
+    @tf.custom_gradient
+    def activate(x: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+        output = _relu_dropout(tf.stop_gradient(x), tf.stop_gradient(bias), seed, rate=rate)
+
+        def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            passed = _where_positive(output, upstream, scale=1 / (1 - rate))
+            return passed, tf.raw_ops.BiasAddGrad(out_backprop=passed)
+
+        return output, gradient
+
+    return activate(x, tf.convert_to_tensor(bias))
+
+
+@fused
+def layer_norm(x: tf.Tensor, scale: tf.Tensor, bias: tf.Tensor, *, epsilon: float) -> tf.Tensor:
+    """Normalise the last axis, in float32."""
+    wide = tf.cast(x, tf.float32)
+    centred = wide - tf.reduce_mean(wide, -1, keepdims=True)
+    variance = tf.reduce_mean(tf.square(centred), -1, keepdims=True)
+    return tf.cast(centred * tf.math.rsqrt(variance + epsilon) * scale + bias, x.dtype)
+
+
+@fused
+def attention_weights(
+    scores: tf.Tensor, visible: tf.Tensor, seed: tf.Tensor, *, scale: float, rate: float
+) -> tf.Tensor:
+    """Softmax, in float32, over the keys that are `visible`; then dropout."""
+    weights = tf.nn.softmax(tf.where(visible, tf.cast(scores, tf.float32) * scale, -1e9))
+    return tf.cast(dropout(weights, seed, rate), scores.dtype)

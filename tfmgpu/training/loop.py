@@ -1,0 +1,264 @@
+"""The training loop: the step that `model.fit` uses, with logs, evaluation and checkpoints."""
+
+import collections
+import contextlib
+import itertools
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmgpu.data import TextSpec
+from tfmgpu.errors import Error
+from tfmgpu.log import log
+from tfmgpu.models.build import make_model
+from tfmgpu.training import translation
+from tfmgpu.training.checkpoints import Checkpoint, Position
+from tfmgpu.training.folder import RunFolder
+from tfmgpu.training.metrics import MetricsLog
+from tfmgpu.training.options import TrainOptions
+from tfmgpu.training.plan import Plan
+from tfmgpu.training.progress import ProgressDisplay
+
+# Dev BLEU is a quick sign of progress; `evaluate` gives the real figure.
+_BLEU_SENTENCES = 500
+_BLEU_SEARCH = "beam_size=1,extra_length=30,batch_size=128"
+
+
+class Loop:
+    """Trains a built model from `position` to the plan's last step."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        plan: Plan,
+        folder: RunFolder,
+        position: Position,
+        options: TrainOptions,
+        callbacks: Sequence[keras.callbacks.Callback],
+    ) -> None:
+        self.model, self.plan, self.folder = model, plan, folder
+        self.position, self.options = position, options
+        self.last_step = plan.record.train_steps
+        self.eval_every = options.eval_every or min(max(round(self.last_step // 10, -2), 100), 2000)
+        self.save_every = options.save_every or self.eval_every
+        self.callbacks = keras.callbacks.CallbackList(
+            list(callbacks),
+            model=model,
+            steps=self.eval_every,
+            epochs=math.ceil(self.last_step / self.eval_every),
+            verbose=0,
+        )
+        self.translator = translation.Translator(
+            model,
+            plan.problem.feature_encoders(plan.data_dir),
+            plan.hparams.max_length,
+            translation.decode_settings(_BLEU_SEARCH),
+        )
+        self.counts: collections.deque[dict[str, int]] = collections.deque()
+        self.logs: dict[str, Any] = {}  # Keras's running means, since its metrics were reset.
+        self.steps_in_logs = 0
+        self.means: dict[str, float] = {}  # Those of the last line of the log.
+
+    def run(self) -> None:
+        position = self.position
+        self.began = time.monotonic() - position.wall_s
+        deadline = time.monotonic() + self.options.seconds()
+        self.metrics = MetricsLog(self.folder.metrics_file, position.step, position.wall_s)
+        with contextlib.closing(self.metrics):
+            if reason := self._reason_to_stop(math.inf):
+                log.info(f"Nothing to do at step {position.step:,}: {reason}.")
+                return
+            with (
+                _deferred_signals() as signals,
+                ProgressDisplay(position.step, self.last_step) as bar,
+            ):
+                self._train(deadline, signals, bar)
+
+    def _train(self, deadline: float, signals: list[int], display: ProgressDisplay) -> None:
+        position, strategy = self.position, self.model.distribute_strategy
+        batches = self.plan.batches("train", position.step).map(self._counted)
+        iterator = iter(strategy.experimental_distribute_dataset(batches))
+        self.model.make_train_function()
+        self.model.stop_training = False
+        self.callbacks.on_train_begin()
+        self.callbacks.on_epoch_begin(position.step // self.eval_every)
+        while True:
+            self._step(iterator, display)
+            step, reason = position.step, self._reason_to_stop(deadline)
+            if step == self.last_step:
+                strategy.synchronize(self.model)
+            if step % self.options.log_every == 0 or reason:
+                self._log_training()
+            if step % self.eval_every == 0 or reason:
+                self._evaluate()
+                reason = reason or self._reason_to_stop(math.inf)
+                if not reason:
+                    self.callbacks.on_epoch_begin(step // self.eval_every)
+            interrupted = bool(signals)
+            if step % self.save_every == 0 or step == position.best_step or reason or interrupted:
+                self._save()
+            if interrupted:
+                log.warning(f"Interrupted. Saved step {step:,}; the same command goes on from it.")
+                return
+            if reason:
+                log.info(f"Stopped at step {step:,}: {reason}.")
+                self.callbacks.on_train_end(self.means)
+                return
+
+    def _counted(self, *batch: Any) -> Any:
+        """Note a batch's totals on its way to the devices, so that none need be fetched back."""
+        counts = self.plan.problem.count(batch)
+
+        def note(*values: Any) -> bool:
+            self.counts.append(dict(zip(counts, map(int, values), strict=True)))
+            return True
+
+        with tf.control_dependencies([tf.numpy_function(note, list(counts.values()), tf.bool)]):
+            return tf.nest.map_structure(tf.identity, batch)
+
+    def _step(self, iterator: Any, display: ProgressDisplay) -> None:
+        position, started = self.position, time.monotonic()
+        batch = position.step % self.eval_every
+        self.callbacks.on_train_batch_begin(batch)
+        self.logs = self.model.train_function(iterator)
+        self.steps_in_logs += 1
+        position.step += 1
+        position.epoch += 1 / self.plan.steps_per_epoch
+        loss = float(self.logs["loss"])
+        if not math.isfinite(loss):
+            raise self._diverged(f"The loss is {loss}")
+        counts = self.counts.popleft()
+        position.totals = {name: position.totals.get(name, 0) + n for name, n in counts.items()}
+        self.callbacks.on_train_batch_end(batch, self.logs)
+        display.count(position.step, counts["tokens"], time.monotonic() - started)
+        if display.due(position.step):
+            display.show(position.step, loss)
+            self._collect_logs()
+
+    def _reason_to_stop(self, deadline: float) -> str | None:
+        patience = self.options.patience
+        if self.position.step >= self.last_step:
+            return "the run is complete; a higher --train_steps goes on"
+        if patience and self.position.evaluations_since_best >= patience:
+            return f"the dev loss has not improved within --patience={patience} evaluations"
+        if time.monotonic() >= deadline:
+            return "--max_time has passed; the same command goes on"
+        return "a callback asked to stop" if getattr(self.model, "stop_training", False) else None
+
+    def _collect_logs(self) -> None:
+        """Move Keras's running means into the position, where evaluation cannot reset them."""
+        sums, steps = self.position.unlogged_sums, self.steps_in_logs
+        for name, mean in self.logs.items() if steps else ():
+            if name != "gradient_norm":
+                sums[name] = sums.get(name, 0.0) + float(mean) * steps
+        self.position.unlogged_steps += steps
+        self.steps_in_logs = 0
+        self.model.reset_metrics()
+
+    def _log_training(self) -> None:
+        self._collect_logs()
+        position = self.position
+        self.means = {k: v / position.unlogged_steps for k, v in position.unlogged_sums.items()}
+        position.unlogged_sums, position.unlogged_steps = {}, 0
+        # float16 overflows now and then by design, and JSON has no infinity.
+        norm = float(self.logs.get("gradient_norm", math.nan))
+        self._write(
+            "train",
+            **self.means,
+            epoch=round(position.epoch, 6),
+            learning_rate=float(self.model.optimizer.learning_rate),
+            gradient_norm=norm if math.isfinite(norm) else None,
+            devices=len(self.plan.devices),
+            **position.totals,
+        )
+
+    def _evaluate(self) -> None:
+        position, plan, dev = self.position, self.plan, {}
+        self._collect_logs()
+        if plan.problem.has_split("eval", plan.data_dir):
+            dev = translation.mean_over_tokens(self.model, plan.batches("eval"))
+            self.model.reset_metrics()
+            if not math.isfinite(dev["loss"]):
+                raise self._diverged(f"The dev loss is {dev['loss']}")
+            pairs = itertools.islice(
+                plan.problem.text_pairs("eval", plan.data_dir), _BLEU_SENTENCES
+            )
+            sources, references = zip(*pairs, strict=True)
+            scores = translation.translation_scores(self.translator.translate(sources), references)
+            dev |= {"bleu": scores["bleu"], "chrf": scores["chrf"]}
+            position.evaluations_since_best += 1
+            if position.best_loss is None or dev["loss"] < position.best_loss:
+                position.best_step, position.best_loss = position.step, dev["loss"]
+                position.evaluations_since_best = 0
+            self._write("dev", **dev)
+            log.info(
+                f"step {position.step:,}  dev loss {dev['loss']:.3f}  dev BLEU {dev['bleu']:.1f}"
+                + ("  (best loss so far)" if position.best_step == position.step else "")
+            )
+        logs = self.means | {f"val_{name}": value for name, value in dev.items()}
+        self.callbacks.on_epoch_end((position.step - 1) // self.eval_every, logs)
+
+    def _save(self) -> None:
+        position = self.position
+        self._collect_logs()
+        position.wall_s = time.monotonic() - self.began
+        checkpoint = Checkpoint.of(self.model, position)
+        if not checkpoint.is_finite():
+            raise self._diverged("The weights are not finite")
+        self.folder.checkpoints.write(checkpoint)
+        if position.best_step in (None, position.step):
+            publish(checkpoint, self.plan, self.folder)
+        self.folder.checkpoints.prune(self.options.keep_checkpoints, position)
+
+    def _write(self, split: str, **values: Any) -> None:
+        wall_s = round(time.monotonic() - self.began, 3)
+        self.metrics.write({"split": split, "step": self.position.step, "wall_s": wall_s, **values})
+
+    def _diverged(self, what: str) -> Error:
+        steps = self.folder.checkpoints.steps()
+        kept = f"The checkpoint of step {steps[-1]:,} is kept." if steps else "Nothing was saved."
+        return Error(
+            f"{what} at step {self.position.step}, so training has stopped. {kept} Try again "
+            "with a lower learning_rate_constant, or with clip_grad_norm=1, in --hparams."
+        )
+
+
+def publish(checkpoint: Checkpoint, plan: Plan, folder: RunFolder) -> None:
+    """Write a checkpoint's weights as `model.keras`, through a copy that takes no GPU memory."""
+    with tf.device("CPU:0"):
+        twin = make_model(plan.record.model, TextSpec(**plan.record.spec), plan.hparams)
+        checkpoint.restore_weights(twin)
+        folder.write_model(twin)
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Hold back a first Ctrl-C or SIGTERM until the block ends; a second acts at once."""
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in numbers if on_main_thread}
+    handlers = {n: h for n, h in handlers.items() if h not in (None, signal.SIG_IGN)}
+
+    def restore() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    def note(number: int, frame: object) -> None:
+        received.append(number)
+        restore()
+
+    for number in handlers:
+        signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        restore()
+    if received:
+        signal.raise_signal(received[0])

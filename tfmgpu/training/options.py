@@ -1,0 +1,159 @@
+"""The trainer's flags, for Python and the command line alike. Imports no TensorFlow."""
+
+import dataclasses
+import math
+import os
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tfmgpu.errors import Error, require_int, unknown_name
+
+STRATEGIES = ("auto", "mirrored", "periodic")
+_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+@dataclass(kw_only=True)
+class Options:
+    """A group of flags. None stands for a flag that was not given."""
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> Self:
+        """Take the flags as keywords; a misspelt one gets the nearest name."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name in keywords:
+            if name not in names:
+                raise unknown_name("argument", name, names)
+        return cls(**{name: _plain(value) for name, value in keywords.items() if value is not None})
+
+    def given(self, group: type["Options"]) -> dict[str, Any]:
+        """Return the flags of `group` that were given."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(group)}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+@dataclass(kw_only=True)
+class DeviceOptions(Options):
+    worker_gpu: int | None = None
+    """How many GPUs to use. The default is all of them."""
+    gpus: str | None = None
+    """Which GPUs to use, such as 0,2; or no-display."""
+    cpu_devices: int | None = None
+    """Use this many logical CPU devices instead of GPUs."""
+    memory_limit: str | None = None
+    """Memory to use at most on each GPU: 6GiB, 0.5, or 0=6GiB,2=0.5."""
+
+
+@dataclass(kw_only=True)
+class CorpusOptions(Options):
+    """The flags that a problem takes through `configure`."""
+
+    train: list[str] | None = None
+    """Training data: a source and a target file, or one TSV."""
+    dev: list[str] | None = None
+    """Dev data, in the same form. Without it, some training data is held out."""
+    dev_fraction: float | None = None
+    """The share of the training data to hold out."""
+    encoding: str | None = None
+    """The files' encoding, where it cannot be told from their content."""
+    vocab_size: int | None = None
+    """Entries in the vocabulary. The default suits the corpus."""
+    vocab_type: str | None = None
+    """subword, or token for text that is already segmented."""
+    num_shards: int | None = None
+    """Files to spread the training data over."""
+
+
+@dataclass(kw_only=True)
+class DataOptions(CorpusOptions):
+    problem: str | None = None
+    """A registered problem, such as translate. See `tfmgpu list`."""
+    usr_dir: str | None = None
+    """A folder of your own code that registers problems, models or hparams."""
+    data_dir: str | None = None
+    """Where the generated data goes. In training, the default is inside the run."""
+    tmp_dir: str | None = None
+    """Where a problem keeps its raw files. The default is the data folder."""
+
+
+@dataclass(kw_only=True)
+class TrainOptions(DeviceOptions, DataOptions):
+    output_dir: str | None = None
+    """The run's folder. Training resumes if it holds a run."""
+    model: str | None = None
+    """A registered model. The default is the problem's."""
+    hparams_set: str | None = None
+    """A registered hparams set. The default suits the model and the corpus."""
+    hparams: str | None = None
+    """Changes to the set, such as batch_size=1024,label_smoothing=0."""
+    init_from: str | None = None
+    """A run whose vocabulary and weights to start from."""
+    train_steps: int | None = None
+    """The step to stop at, counting those of earlier runs of the command."""
+    epochs: float | None = None
+    """Passes over the training data, instead of --train_steps."""
+    max_time: str | None = None
+    """Evaluate, save and stop after this long, such as 90s, 30m or 12h."""
+    patience: int | None = None
+    """Stop after this many evaluations without a better dev loss."""
+    random_seed: int | None = None
+    """Seeds the weights, dropout and the order of the data. The default is 0."""
+    log_every: int = 100
+    """Steps between the lines of metrics.jsonl."""
+    eval_every: int | None = None
+    """Steps between evaluations. The default is a tenth of the run, within 100 to 2000."""
+    save_every: int | None = None
+    """Steps between checkpoints. The default is --eval_every."""
+    keep_checkpoints: int = 5
+    """How many of the latest checkpoints to keep, beside the best."""
+    strategy: str | None = None
+    """auto (the default), mirrored or periodic."""
+    averaging_frequency: str | None = None
+    """For periodic: the steps between averagings, or auto."""
+
+    def __post_init__(self) -> None:
+        counts = ("patience", "log_every", "eval_every", "save_every", "keep_checkpoints")
+        for name, minimum in (
+            dict.fromkeys(counts, 1) | {"train_steps": 1, "random_seed": 0}
+        ).items():
+            if getattr(self, name) is not None:
+                require_int(f"--{name}", getattr(self, name), minimum)
+        if (self.random_seed or 0) >= 2**31:
+            raise Error(f"--random_seed must be below {2**31}, got {self.random_seed}.")
+        if self.epochs is not None:
+            if self.train_steps is not None:
+                raise Error("--train_steps and --epochs both say how long to train. Give only one.")
+            if not (isinstance(self.epochs, int | float) and 0 < self.epochs < math.inf):
+                raise Error(f"--epochs must be a number above 0, got {self.epochs!r}.")
+        if self.strategy not in (None, *STRATEGIES):
+            raise unknown_name("--strategy", self.strategy, STRATEGIES)
+        if self.frequency() is not None and self.strategy == "mirrored":
+            raise Error("--averaging_frequency needs --strategy=periodic. Change or drop one.")
+        self.seconds()
+
+    def seconds(self) -> float:
+        """Return `max_time` in seconds."""
+        if self.max_time is None:
+            return math.inf
+        match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *([a-z]*)", str(self.max_time).strip())
+        if not match or match[2] not in _SECONDS or not float(match[1]):
+            raise Error(f"--max_time takes a time such as 90s, 30m or 12h; got {self.max_time!r}.")
+        return float(match[1]) * _SECONDS[match[2]]
+
+    def frequency(self) -> int | str | None:
+        """Return `averaging_frequency` as the strategy takes it."""
+        if self.averaging_frequency in (None, "auto"):
+            return self.averaging_frequency
+        text = str(self.averaging_frequency)
+        if not text.isdecimal() or not int(text):
+            raise Error(f"--averaging_frequency takes auto or steps from 1 up; got {text!r}.")
+        return int(text)
+
+
+def _plain(value: Any) -> Any:
+    """Turn paths and NumPy scalars into values that a run can store."""
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if hasattr(value, "item") else value

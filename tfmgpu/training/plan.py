@@ -1,0 +1,226 @@
+"""Settles what to train, from the flags, an earlier run in the folder, and the defaults.
+
+For each setting a flag comes first, then the run being resumed or started from, then the
+default of the problem or model.
+"""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmgpu import registry
+from tfmgpu.data import Text2TextProblem
+from tfmgpu.distribute import MirroredStrategy, PeriodicAveragingStrategy
+from tfmgpu.errors import Error
+from tfmgpu.hparams import HParams
+from tfmgpu.log import log
+from tfmgpu.models import build
+from tfmgpu.models.common_hparams import Recipe, add_common
+from tfmgpu.training.folder import Record, RunFolder
+from tfmgpu.training.options import CorpusOptions, DataOptions, TrainOptions
+from tfmgpu.training.run import require_registered
+from tfmgpu.version import __version__
+
+# What a run may change as it goes on, since its weights and optimizer still mean the same.
+_ADJUSTABLE = ("batch_size", "global_batch_size", "precision", "clip_grad_norm", "learning_rate")
+
+
+@dataclass
+class Plan:
+    """A problem whose data is ready, and everything about how to train on it."""
+
+    problem: Text2TextProblem
+    data_dir: Path
+    hparams: HParams
+    record: Record
+    devices: list[str]
+    steps_per_epoch: float
+
+    def make_strategy(self) -> Any:
+        if self.record.strategy == "periodic":
+            frequency = self.record.averaging_frequency or "auto"
+            return PeriodicAveragingStrategy(self.devices, averaging_frequency=frequency)
+        return MirroredStrategy(self.devices)
+
+    def build_model(self) -> keras.Model:
+        return build.build_model(self.record.model, self.problem, self.hparams, self.data_dir)
+
+    def batches(self, split: str, start_step: int = 0) -> tf.data.Dataset:
+        position = {"start_step": start_step, "seed": self.record.random_seed}
+        return self.problem.dataset(
+            split,
+            self.data_dir,
+            self.hparams,
+            num_replicas=len(self.devices),
+            **(position if split == "train" else {}),
+        )
+
+
+def choose_problem(options: DataOptions, earlier: Record | None = None) -> Text2TextProblem:
+    """Return the configured problem, having imported the user's code."""
+    if options.usr_dir is not None:
+        registry.import_usr_dir(options.usr_dir)
+    given = options.given(CorpusOptions)
+    if earlier and options.problem in (None, earlier.problem):
+        require_registered("problem", earlier, registry.list_problems())
+        return registry.problem(earlier.problem).configure(**(earlier.problem_options | given))
+    if options.problem is None:
+        raise Error(f"--problem is missing. Choose from: {', '.join(registry.list_problems())}.")
+    return registry.problem(options.problem).configure(**given)
+
+
+def make_plan(options: TrainOptions, folder: RunFolder, devices: list[str]) -> Plan:
+    """Check the flags, generate missing data and settle the rest. Leaves the record unwritten."""
+    earlier = folder.read_record() if folder.has_begun() else None
+    problem = choose_problem(options, earlier)
+    parent = RunFolder(options.init_from) if options.init_from and not earlier else None
+    inherited = earlier or (parent.read_record() if parent else None)
+    if parent or (earlier and earlier.init_from):
+        _inherit_vocabularies(problem, parent or folder)
+    if inherited and options.model in (None, inherited.model):
+        require_registered("model", inherited, registry.list_models())
+    model = options.model or (inherited.model if inherited else problem.default_model)
+    if model is None:
+        raise Error(f"The problem {problem.name} has no default model. Choose one with --model.")
+    seed = _first(options.random_seed, earlier and earlier.random_seed, 0)
+
+    # Settled once before the data too, so that a mistake costs no wait.
+    hparams_set, hparams = _choose_hparams(options, model, inherited)
+    if earlier:
+        names = {"problem": problem.name, "model": model, "random_seed": seed}
+        _check_same_run(folder, earlier, names, hparams)
+
+    data_dir = folder.path / (earlier.data_dir if earlier else "data")
+    data_dir = Path(options.data_dir).expanduser() if options.data_dir else data_dir
+    data = _ready_data(options, problem, data_dir, earlier)
+    suggest = getattr(registry.model(model), "suggest_recipe", None)
+    tokens = data["splits"]["train"]["target_tokens"]
+    recipe = suggest(tokens) if suggest else Recipe("", {}, epochs=20, min_steps=1000)
+    if suggest and not (inherited or options.hparams_set or isinstance(options.hparams, HParams)):
+        hparams_set, hparams = _choose_hparams(options, model, None, recipe)
+        changes = ",".join(f"{name}={value}" for name, value in recipe.overrides.items())
+        log.info(
+            f"For {tokens:,} target tokens, chose --hparams_set={hparams_set}"
+            + (f" with {changes}." if changes else ".")
+        )
+
+    steps_per_epoch = problem.steps_per_epoch(data_dir, hparams, num_replicas=len(devices))
+    strategy = _choose_strategy(options, earlier)
+    frequency = _first(options.frequency(), earlier and earlier.averaging_frequency)
+    record = Record(
+        problem=problem.name,
+        problem_options=problem.options,
+        data_dir=folder.stored_path(data_dir),
+        data_id=data["data_id"],
+        model=model,
+        hparams_set=hparams_set,
+        hparams=hparams.values(),
+        spec=dataclasses.asdict(problem.spec(data_dir)),
+        random_seed=seed,
+        train_steps=_choose_steps(options, earlier, recipe, steps_per_epoch),
+        strategy=strategy,
+        averaging_frequency=frequency if strategy == "periodic" else None,
+        init_from=earlier.init_from if earlier else _absolute(options.init_from),
+        usr_dir=_first(_absolute(options.usr_dir), inherited and inherited.usr_dir),
+        versions={"tfmgpu": __version__, "tensorflow": tf.__version__, "keras": keras.__version__},
+    )
+    return Plan(problem, data_dir, hparams, record, devices, steps_per_epoch)
+
+
+def _first(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+def _absolute(path: str | None) -> str | None:
+    return None if path is None else str(Path(path).expanduser().absolute())
+
+
+def _inherit_vocabularies(problem: Text2TextProblem, origin: RunFolder) -> None:
+    for flag in {"vocab_size", "vocab_type"} & set(problem.options):
+        log.warning("--%s has no effect: with --init_from, the vocabulary is that run's.", flag)
+    problem.use_vocabularies(origin.read_encoders(origin.read_record()))
+
+
+def _choose_hparams(
+    options: TrainOptions, model: str, inherited: Record | None, recipe: Recipe | None = None
+) -> tuple[str | None, HParams]:
+    name = options.hparams_set
+    if isinstance(options.hparams, HParams):  # From Python, a whole set.
+        hparams = options.hparams.copy()
+    elif inherited and name is None:
+        name, hparams = inherited.hparams_set, HParams(**inherited.hparams)
+    else:
+        name = name or (recipe.hparams_set if recipe else _default_set(model))
+        hparams = registry.hparams(name).update(recipe.overrides if recipe else None)
+    add_common(hparams).update(options.hparams)
+    build.complete_hparams(model, hparams)
+    build.check_hparams(model, hparams)
+    return name, hparams
+
+
+def _default_set(model: str) -> str:
+    namesake = model if model in registry.list_hparams() else "basic"
+    return getattr(registry.model(model), "default_hparams_set", namesake)
+
+
+def _check_same_run(
+    folder: RunFolder, earlier: Record, names: dict[str, Any], hparams: HParams
+) -> None:
+    before = {name: getattr(earlier, name) for name in names} | earlier.hparams
+    after = names | hparams.values()
+    changes = {
+        name: f"{name} from {before.get(name)} to {after.get(name)}"
+        for name in before | after
+        if before.get(name) != after.get(name)
+    }
+    refused = [text for name, text in changes.items() if not name.startswith(_ADJUSTABLE)]
+    if refused:
+        raise Error(
+            f"{folder.path} holds a run that cannot go on with these changes: "
+            f"{'; '.join(refused)}. Undo them, or train in a new --output_dir."
+        )
+    if changes:
+        log.warning("The run goes on with changes: %s.", "; ".join(changes.values()))
+
+
+def _ready_data(
+    options: TrainOptions, problem: Text2TextProblem, data_dir: Path, earlier: Record | None
+) -> dict[str, Any]:
+    if earlier is None:
+        return problem.generate_data(data_dir, options.tmp_dir)
+    if not problem.has_split("train", data_dir):
+        data = problem.generate_data(data_dir, options.tmp_dir)
+    elif options.problem or options.given(CorpusOptions):
+        problem.keep_data()
+        data = problem.generate_data(data_dir, options.tmp_dir)
+    else:  # Told only the folder, a run goes on even if its corpus is gone.
+        data = problem.summary(data_dir)
+    if data["data_id"] != earlier.data_id:
+        raise Error(
+            f"The data in {data_dir} is not what this run was trained on. Go back to the first "
+            "data, or fine-tune on the new: train in a new --output_dir with --init_from."
+        )
+    return data
+
+
+def _choose_strategy(options: TrainOptions, earlier: Record | None) -> str:
+    if options.strategy == "periodic" or options.frequency() is not None:
+        return "periodic"
+    return earlier.strategy if earlier and options.strategy is None else "mirrored"
+
+
+def _choose_steps(
+    options: TrainOptions, earlier: Record | None, recipe: Recipe, steps_per_epoch: float
+) -> int:
+    if options.epochs is not None:
+        return math.ceil(options.epochs * steps_per_epoch)
+    if steps := _first(options.train_steps, earlier and earlier.train_steps):
+        return steps
+    steps = max(recipe.min_steps, 100 * math.ceil(recipe.epochs * steps_per_epoch / 100))
+    log.info(f"Chose --train_steps={steps}, which is {steps / steps_per_epoch:,.1f} epochs.")
+    return steps

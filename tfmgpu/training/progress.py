@@ -1,0 +1,67 @@
+"""Shows how training goes: a bar on a terminal, plain lines in a log."""
+
+import datetime
+import time
+from typing import Self
+
+from rich import progress
+from rich.console import Console
+
+from tfmgpu.log import log
+
+
+class ProgressDisplay:
+    """Reports the speed, the loss and the time left, when asked and `due`."""
+
+    def __init__(self, step: int, last_step: int) -> None:
+        self._last_step = last_step
+        console = Console(stderr=True)
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=12),
+            progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            disable=not console.is_terminal,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("compiling the step", total=last_step, completed=step)
+        self._interval = 1.0 if console.is_terminal else 5.0
+        self._start: tuple[float, int] | None = None
+        self._shown_at = time.monotonic()
+        self._tokens, self._seconds = 0, 0.0
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def count(self, step: int, tokens: int, seconds: float) -> None:
+        """Note one step. The first is left out of the speed, because it compiles."""
+        if self._start is None:
+            self._start = time.monotonic(), step
+        else:
+            self._tokens += tokens
+            self._seconds += seconds
+
+    def due(self, step: int) -> bool:
+        waited = time.monotonic() - self._shown_at >= self._interval
+        return self._seconds > 0 and (waited or step == self._last_step)
+
+    def show(self, step: int, loss: float) -> None:
+        assert self._start
+        self._shown_at = time.monotonic()
+        # Time left goes by the clock, so that it counts evaluation and saving.
+        pace = (self._shown_at - self._start[0]) / (step - self._start[1])
+        left = datetime.timedelta(seconds=round(pace * (self._last_step - step)))
+        text = (
+            f"step {step:,}/{self._last_step:,}  loss {loss:.3f}  "
+            f"{self._tokens / self._seconds:,.0f} tokens/s  {left} left"
+        )
+        self._tokens, self._seconds = 0, 0.0
+        if self._bar.disable:
+            log.info(text)
+        else:
+            self._bar.update(self._task, completed=step, description=text)

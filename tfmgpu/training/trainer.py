@@ -1,0 +1,105 @@
+"""`train` and `datagen`: from flags to a trained run, or to its data alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from tfmgpu.devices import configure_from_flags
+from tfmgpu.devices.heap import keep_heap
+from tfmgpu.errors import Error
+from tfmgpu.files import explaining_os_errors
+from tfmgpu.log import log
+from tfmgpu.models.build import resolve_precision
+from tfmgpu.training.checkpoints import Position
+from tfmgpu.training.folder import RunFolder
+from tfmgpu.training.loop import Loop, publish
+from tfmgpu.training.options import DataOptions, DeviceOptions, TrainOptions
+from tfmgpu.training.plan import Plan, choose_problem, make_plan
+from tfmgpu.training.run import Run, load
+
+
+def train(*, callbacks: Sequence[keras.callbacks.Callback] | None = None, **flags: Any) -> Run:
+    """Generate missing data, train or resume, and return the run with its best weights.
+
+    Args:
+        callbacks: Keras callbacks. To them an epoch is the steps between two evaluations.
+        **flags: The flags of `tfmgpu train`. `hparams` may also be a dict, or a whole `HParams`.
+    """
+    options = TrainOptions.from_keywords(flags)
+    summary = train_in_folder(options, callbacks or ())
+    return load(summary["output_dir"], devices=summary["devices"])
+
+
+def train_in_folder(
+    options: TrainOptions, callbacks: Sequence[keras.callbacks.Callback] = ()
+) -> dict[str, Any]:
+    """Do the work of `train`, and return a summary that JSON can hold."""
+    if not options.output_dir:
+        raise Error("--output_dir is missing. Name a folder for the run.")
+    folder = RunFolder(options.output_dir)
+    devices = configure_from_flags(**options.given(DeviceOptions))
+    keep_heap()
+    with explaining_os_errors(), folder.locked():
+        plan = make_plan(options, folder, devices)
+        keras.utils.set_random_seed(plan.record.random_seed)
+        with plan.make_strategy().scope():
+            model = plan.build_model()
+            model.optimizer.build(model.trainable_variables)
+            _announce(plan, model)
+        position = _starting_position(model, plan, folder)
+        folder.write_record(plan.record, plan.problem.feature_encoders(plan.data_dir))
+        loop = Loop(model, plan, folder, position, options, callbacks)
+        loop.run()
+    dev = [line for line in loop.metrics.lines if line["split"] == "dev"]
+    return {
+        "output_dir": str(folder.path),
+        "devices": devices,
+        "step": position.step,
+        **position.totals,
+        "wall_s": round(position.wall_s, 3),
+        "best_step": position.best_step,
+        "dev": next((line for line in dev if line["step"] == position.best_step), None),
+    }
+
+
+def generate_data(options: DataOptions) -> dict[str, Any]:
+    """Write a problem's vocabulary and shards, and return their summary."""
+    problem = choose_problem(options)
+    if not options.data_dir:
+        raise Error("--data_dir is missing. Name a folder for the data.")
+    with explaining_os_errors():
+        return problem.generate_data(options.data_dir, options.tmp_dir)
+
+
+def _announce(plan: Plan, model: keras.Model) -> None:
+    hparams, count = plan.hparams, len(plan.devices)
+    in_all = hparams.global_batch_size or hparams.batch_size * count
+    passes = -(-in_all // (hparams.batch_size * count))
+    names = ", ".join(name.removeprefix("/device:") for name in plan.devices)
+    log.info(f"Devices: {count} ({names}), {plan.record.strategy}.")
+    log.info(
+        f"Batch: {in_all // count:,} tokens per device, {in_all:,} in all"
+        + (f", accumulated over {passes} passes." if passes > 1 else ".")
+    )
+    log.info(f"Precision: {resolve_precision(hparams)}.")
+    log.info(
+        f"Model: {plan.record.model}, {model.count_params():,} parameters; "
+        f"{plan.record.train_steps:,} steps, {plan.steps_per_epoch:,.1f} to an epoch."
+    )
+
+
+def _starting_position(model: keras.Model, plan: Plan, folder: RunFolder) -> Position:
+    if not folder.has_begun():
+        if plan.record.init_from:
+            RunFolder(plan.record.init_from).read_model(model)
+            log.info("Starting from the weights of %s.", plan.record.init_from)
+        return Position()
+    checkpoint = folder.checkpoints.latest()
+    checkpoint.restore(model)
+    position = checkpoint.position
+    log.info(f"Resuming from step {position.step:,}.")
+    # A crash may have come between this checkpoint and model.keras.
+    if position.best_step in (None, position.step):
+        publish(checkpoint, plan, folder)
+    return position
