@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfmgpu.data.background import call_python
 from tfmgpu.data.folder import DataFolder
 from tfmgpu.data.text.examples import EncodedPair, Examples, Ranking, read_classes, read_lengths
 from tfmgpu.data.text.layouts import (
@@ -155,7 +156,7 @@ def _dataset(
         ]
 
     def batch(step: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor]:
-        sides = tf.numpy_function(arrays, [step], [tf.int32, tf.int32], stateful=False)
+        sides = call_python(arrays, [step], [tf.int32, tf.int32])
         (inputs, input_segments, input_positions), (targets, target_segments, target_positions) = (
             tf.unstack(tf.ensure_shape(side, (3, *shape)))
             for side, shape in zip(sides, shapes or [(None, None)] * 2, strict=True)

@@ -1,0 +1,47 @@
+"""Running Python inside an input pipeline without hanging the program when it ends.
+
+The interpreter kills a thread that wants the GIL while it shuts down. If that is a prefetching
+thread, TensorFlow then waits for it for ever. So at exit we let the buffers fill up, after
+which those threads sleep in TensorFlow's own code.
+"""
+
+import atexit
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+_QUIET_SECONDS = 0.3
+_LONGEST_WAIT_SECONDS = 10.0
+_calls: set[object] = set()
+_last_call_ended = -float("inf")
+
+
+def call_python(
+    function: Callable[..., Any], arguments: Sequence[tf.Tensor], types: Sequence[tf.DType]
+) -> list[tf.Tensor]:
+    """Do what `tf.numpy_function` does, for a `function` without side effects."""
+
+    def tracked(*arrays: Any) -> Any:
+        global _last_call_ended
+        _calls.add(call := object())
+        try:
+            return function(*arrays)
+        finally:
+            _last_call_ended = time.monotonic()
+            _calls.remove(call)
+
+    return tf.numpy_function(tracked, arguments, types, stateful=False)
+
+
+@atexit.register
+def _wait_for_quiet() -> None:
+    if _last_call_ended < 0 and not _calls:
+        return
+    # The pause starts now, not at the last call: a batch may have been taken just before.
+    start = time.monotonic()
+    while (now := time.monotonic()) - start < _LONGEST_WAIT_SECONDS:
+        if not _calls and now - max(start, _last_call_ended) >= _QUIET_SECONDS:
+            return
+        time.sleep(0.02)
