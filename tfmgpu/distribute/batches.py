@@ -1,5 +1,6 @@
 """Cutting global batches into consecutive shards, one a replica."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -37,14 +38,31 @@ def to_shards(batch: Batch, strategy: tf.distribute.Strategy) -> list[Batch]:
     """Return each replica's part of a concrete batch, which may be global or distributed."""
     leaves = tf.nest.flatten(batch)
     if any(isinstance(leaf, tf.distribute.DistributedValues) for leaf in leaves):
-        return [_as_tensors(part) for part in strategy.experimental_local_results(batch)]
-    batch, count = _as_tensors(batch), strategy.num_replicas_in_sync
+        return [as_tensors(part) for part in strategy.experimental_local_results(batch)]
+    batch, count = as_tensors(batch), strategy.num_replicas_in_sync
     if count == 1:
         return [batch]
     leaves, rows = tf.nest.flatten(batch), count_rows(batch)
     sizes = [rows // count + (index < rows % count) for index in range(count)]
     columns = [_split(leaf, sizes) for leaf in leaves]
     return [tf.nest.pack_sequence_as(batch, list(part)) for part in zip(*columns, strict=True)]
+
+
+def head(batch: Batch, rows: int) -> Batch:
+    """Return the first rows of a concrete batch."""
+    return tf.nest.map_structure(lambda leaf: _slice(leaf, 0, min(rows, count_rows(batch))), batch)
+
+
+def join(parts: Sequence[Batch]) -> Batch:
+    """Return the rows of all `parts` as one batch."""
+
+    def concat(*leaves: Any) -> Any:
+        if not _has_rows(leaves[0]):
+            return leaves[0]
+        sparse = isinstance(leaves[0], tf.SparseTensor)
+        return tf.sparse.concat(0, list(leaves)) if sparse else tf.concat(leaves, 0)
+
+    return tf.nest.map_structure(concat, *parts)
 
 
 def shard_dataset(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:
@@ -67,7 +85,9 @@ def shard_dataset(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:
     return sharded.apply(tf.data.experimental.assert_cardinality(batches * count))
 
 
-def _as_tensors(batch: Batch) -> Batch:
+def as_tensors(batch: Batch) -> Batch:
+    """Return `batch` with its arrays converted to tensors."""
+
     def convert(leaf: Any) -> Any:
         if leaf is None or isinstance(leaf, tf.experimental.Optional):  # Keras's stand-in for None.
             return None

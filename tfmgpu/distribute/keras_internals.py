@@ -6,6 +6,7 @@ tests/distribute/test_internals.py fails when a release moves one of these names
 
 import contextlib
 import functools
+import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,11 +15,14 @@ import tensorflow as tf
 from keras.src import backend
 from keras.src.backend.tensorflow import trainer
 from keras.src.losses import loss as loss_module
+from keras.src.random import seed_generator
+from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.trainers import data_adapters
 from keras.src.trainers import trainer as base_trainer
 
 from tfmgpu.distribute import share as shares
 from tfmgpu.distribute.batches import Batch
-from tfmgpu.distribute.tf_internals import Strategy, current_replica
+from tfmgpu.distribute.tf_internals import Strategy, copies, current_replica
 
 concat = trainer.concat
 supports_jit = base_trainer.model_supports_jit
@@ -49,11 +53,40 @@ def home_of(model: keras.Model) -> tf.distribute.Strategy | None:
     return model._distribute_strategy
 
 
+def is_built(model: keras.Model) -> bool:
+    """Return whether all layers have their variables."""
+    return all(layer.built for layer in layers_of(model))
+
+
+def frozen_weights(model: keras.Model) -> list[keras.Variable]:
+    """Return the weights that would be trained had they not been frozen."""
+    return [v for layer in layers_of(model) for v in layer._trainable_variables if not v.trainable]
+
+
+def adds_losses(layer: keras.Layer) -> bool:
+    """Return whether the layer itself called `add_loss` when it last ran."""
+    return bool(layer._losses)
+
+
+def own_seed_generators(layer: keras.Layer) -> list[keras.random.SeedGenerator]:
+    """Return the layer's seed generators, without those of the layers in it."""
+    return layer._seed_generators
+
+
+def as_dataset(x: Any, y: Any, batch_size: int | None) -> tf.data.Dataset:
+    """Return the batches that `fit` would draw from `x` and `y`, unshuffled."""
+    return data_adapters.get_data_adapter(x, y, batch_size=batch_size).get_tf_dataset()
+
+
 def build(model: keras.Model, batch: Batch, with_loss: bool) -> None:
-    """Create the variables that running on `batch` needs, without running anything."""
+    """Create the variables of the model, and maybe its metrics, without running anything."""
     if with_loss:
-        model._symbolic_build(data_batch=batch)
-    elif not all(layer.built for layer in layers_of(model)):
+        optimizer, vars(model)["optimizer"] = model.optimizer, None  # Only training needs slots.
+        try:
+            model._symbolic_build(data_batch=batch)
+        finally:
+            vars(model)["optimizer"] = optimizer
+    elif not is_built(model):
         x = keras.utils.unpack_x_y_sample_weight(batch)[0]
         x = keras.tree.map_structure(
             lambda t: None if t is None else keras.KerasTensor(t.shape, t.dtype.name), x
@@ -61,10 +94,70 @@ def build(model: keras.Model, batch: Batch, with_loss: bool) -> None:
         backend.compute_output_spec(model, x)
 
 
+def move_into_scope(optimizer: keras.Optimizer) -> None:
+    """Recreate the few variables of an optimizer that has no slots yet, in the open scope."""
+    strategy = tf.distribute.get_strategy()
+    if optimizer._distribution_strategy is not strategy and not optimizer.built:
+        optimizer._distribution_strategy = strategy
+        for variable in optimizer._variables:
+            first, *_ = copies(stored(variable)) or [stored(variable)]
+            variable._initialize(first.numpy())
+    for inner in [
+        getattr(optimizer, "inner_optimizer", None),
+        *getattr(optimizer, "optimizers", ()),
+    ]:
+        if inner is not None:
+            move_into_scope(inner)
+
+
+class Saveable(KerasSaveable):
+    """State that Keras saves and loads along with the model whose attribute it is.
+
+    A model without the attribute ignores that part of the file.
+    """
+
+    def _obj_type(self) -> str:
+        return "Optimizer"
+
+
+@contextlib.contextmanager
+def no_random_draws() -> Iterator[None]:
+    """Make Keras's dropout keep everything, and its common distributions give their means."""
+
+    def constant(shape: Any, value: Any, dtype: Any) -> tf.Tensor:
+        dtype = dtype or keras.config.floatx()
+        return tf.zeros(shape, dtype) + tf.cast(value, dtype)
+
+    def normal(
+        shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, seed: Any = None
+    ) -> Any:
+        return constant(shape, mean, dtype)
+
+    def uniform(
+        shape: Any, minval: Any = 0.0, maxval: Any = 1.0, dtype: Any = None, seed: Any = None
+    ) -> Any:
+        return constant(shape, (minval + maxval) / 2, dtype)
+
+    def dropout(inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return inputs
+
+    fixed = {"normal": normal, "truncated_normal": normal, "uniform": uniform, "dropout": dropout}
+    stock = {name: getattr(backend.random, name) for name in fixed}
+    vars(backend.random).update(fixed)
+    try:
+        yield
+    finally:
+        vars(backend.random).update(stock)
+
+
 def forward(model: keras.Model, x: Any, y: Any, weights: Any, training: bool) -> tuple[Any, Any]:
     """Return the predictions and the loss, as Keras's own steps compute them."""
     y_pred = model(x, training=training) if model._call_has_training_arg else model(x)
-    return y_pred, model._compute_loss(x, y, y_pred, weights, training=training)
+    loss = model._compute_loss(x, y, y_pred, weights, training=training)
+    share = shares.current_share()
+    if share is not None and overrides(model, "compute_loss") and loss.shape.rank == 0:
+        loss = share.scalar(loss)
+    return y_pred, loss
 
 
 def track_loss(model: keras.Model, loss: tf.Tensor, rows: Any) -> None:
@@ -144,6 +237,28 @@ for _kind in ("train", "test", "predict"):
     _hook(trainer.Trainer, f"make_{_kind}_function")(functools.partial(_make_function, _kind))
 
 
+@_hook(base_trainer.BaseTrainer, "compile")
+def _compile(stock: Any, model: keras.Model, *args: Any, **kwargs: Any) -> None:
+    """Compile in the model's scope, wherever the call and its optimizer were made."""
+    strategy = getattr(model, "_distribute_strategy", None)
+    if not isinstance(strategy, Strategy):
+        stock(model, *args, **kwargs)
+        return
+    with strategy.scope():
+        stock(model, *args, **kwargs)
+        if model.optimizer is not None:
+            move_into_scope(model.optimizer)
+    strategy._on_compile(model)
+
+
+@_hook(keras.callbacks.CallbackList, "on_train_end")
+def _end_of_fit(stock: Any, callbacks: Any, logs: Any = None) -> None:
+    strategy = getattr(callbacks.model, "_distribute_strategy", None)
+    if isinstance(strategy, Strategy):
+        strategy._on_train_end(callbacks.model)
+    stock(callbacks, logs)
+
+
 @_hook(trainer.Trainer, "_maybe_symbolic_build")
 def _build_later(stock: Any, model: keras.Model, *args: Any, **kwargs: Any) -> None:
     """Keras draws a batch here and loses it. Our step builds the model from its first one."""
@@ -158,7 +273,16 @@ def _feed(stock: Any, epochs: Any, distribute_strategy: Any = None, *args: Any, 
         return
     trainer.EpochIterator.__init__(epochs, *args, **kw)
     epochs._distribute_strategy = distribute_strategy
-    epochs._distributed_dataset = distribute_strategy._feed(epochs.data_adapter.get_tf_dataset())
+    # Keras's other adapters prefetch on the host already.
+    prefetched = not isinstance(epochs.data_adapter, data_adapters.TFDatasetAdapter)
+    dataset = epochs.data_adapter.get_tf_dataset()
+    epochs._distributed_dataset = distribute_strategy._feed(dataset, prefetched)
+
+
+@_hook(base_trainer.BaseTrainer, "_resolve_auto_jit_compile")
+def _auto_jit(stock: Any, model: keras.Model) -> bool:
+    strategy = _strategy_of(model)
+    return stock(model) if strategy is None else strategy._on_gpus and strategy._allows_xla(model)
 
 
 @_hook(base_trainer, "_uses_multi_replica_tf_distribute")
@@ -186,18 +310,25 @@ def _reduce_loss(
         return stock(values, sample_weight, mask, reduction, dtype)
     weighted = stock(values, sample_weight, mask, "none", dtype)
     if weighted.shape.rank == 0:
-        return weighted
+        return share.scalar(weighted)
     weights = loss_module.apply_mask(sample_weight, mask, weighted.dtype, "sum")
     if weights is not None:
         weights = keras.ops.convert_to_tensor(weights, weighted.dtype)
     return shares.reduce_loss(share, weighted, weights, mask, reduction)
 
 
+@_hook(trainer.Trainer, "_aggregate_additional_loss")
+def _added_loss(stock: Any, model: keras.Model, loss: tf.Tensor) -> tf.Tensor:
+    share = shares.current_share()
+    return stock(model, loss) if share is None else share.scalar(stock(model, loss))
+
+
 @_hook(keras.metrics.Mean, "update_state")
 def _weigh_scalar(stock: Any, metric: Any, values: Any, sample_weight: Any = None) -> Any:
     """A scalar counts once for the whole batch, not once for each share of it."""
     share = shares.current_share()
-    if share is not None and sample_weight is None and getattr(values, "shape", ()) == ():
+    is_scalar = isinstance(values, numbers.Number) or getattr(values, "shape", None) == ()
+    if share is not None and sample_weight is None and is_scalar:
         sample_weight = share.fraction
     return stock(metric, values, sample_weight)
 
@@ -215,6 +346,12 @@ def _next_seed(stock: Any, generator: Any, ordered: bool = True) -> Any:
     seed, share = stock(generator, ordered), shares.current_share()
     stream = current_replica() if share is None else share.stream
     return seed if stream is None else shares.fork_seed(seed, stream)
+
+
+@_hook(seed_generator, "global_seed_generator")
+def _unseeded_draws(stock: Any) -> Any:
+    """Keras keeps one such generator a thread, and replicas run in short-lived threads."""
+    return stock() if current_replica() is None else tf.distribute.get_strategy()._seeds
 
 
 @_hook(backend.Variable, "_direct_assign")

@@ -1,5 +1,6 @@
 """Synchronous data parallelism on one host."""
 
+import random
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,6 +61,8 @@ class MirroredStrategy(tf_internals.Strategy):
         reducer = tf.distribute.NcclAllReduce() if nccl else tf.distribute.ReductionToOneDevice()
         super().__init__(self.devices, reducer)
         keras_internals.install_hooks()
+        with tf_internals.outside_any_scope(), self.scope():
+            self._seeds = keras.random.SeedGenerator(_peek_at_random())  # For unseeded draws.
 
     def experimental_distribute_dataset(
         self, dataset: tf.data.Dataset, options: tf.distribute.InputOptions | None = None
@@ -86,36 +89,80 @@ class MirroredStrategy(tf_internals.Strategy):
     def _make_function(self, model: keras.Model, kind: str) -> step.Step:
         return self._steps[kind](model, self)
 
+    def _reseed(self) -> None:
+        """Make unseeded draws follow `keras.utils.set_random_seed`."""
+        self._seeds.state.assign([_peek_at_random(), 0])
+
+    def _on_compile(self, model: keras.Model) -> None:
+        """Called when `model` has been compiled."""
+
+    def _on_train_end(self, model: keras.Model) -> None:
+        """Called when `fit` has taken its last step, before the callbacks hear of it."""
+
     def _before_inference(self, model: keras.Model) -> None:
         """Make every replica hold the weights that a reader of the model should see."""
 
-    def _feed(self, dataset: Any) -> Any:
+    def _feed(self, dataset: Any, prefetched: bool) -> Any:
         """Return what Keras iterates over in place of `dataset`."""
         if isinstance(dataset, tf.distribute.DistributedDataset):
             return dataset
         if self._on_gpus:
             return self.experimental_distribute_dataset(dataset)
         # CPU devices read the host's memory, so the step can cut the batch itself.
-        return dataset.prefetch(self.prefetch_buffer) if self.prefetch_buffer else dataset
+        return (
+            dataset
+            if prefetched or not self.prefetch_buffer
+            else dataset.prefetch(self.prefetch_buffer)
+        )
 
     def _check(self, model: keras.Model) -> None:
-        if keras_internals.home_of(model) is not self:
-            raise Error(
-                f"The model {model.name!r} was created or loaded outside the strategy's scope. "
-                "Build or load it inside `with strategy.scope():`."
+        """Refuse a model that cannot run on these devices."""
+
+        def is_foreign(variable: keras.Variable) -> bool:
+            return (
+                getattr(keras_internals.stored(variable), "distribute_strategy", None) is not self
             )
 
-    def _wants_xla(self, model: keras.Model) -> bool:
-        hint = hints_of(model).jit_compile
-        if self.jit_compile != "auto":
-            asked = self.jit_compile
-        else:
-            asked = hint if hint is not None else model.jit_compile or None
-        if not (self._on_gpus if asked is None else asked):
-            return False
+        remedy = "Build or load it inside `with strategy.scope():`."
+        if keras_internals.home_of(model) is not self:
+            raise Error(
+                f"The model {model.name!r} was created outside the strategy's scope. {remedy}"
+            )
+        if tf.distribute.has_strategy() and tf.distribute.get_strategy() is not self:
+            raise Error(f"The model {model.name!r} belongs to another strategy's scope. {remedy}")
+        for weight in filter(is_foreign, model.trainable_weights):
+            raise Error(
+                f"The layer of {weight.path!r} was built outside the strategy's scope. {remedy}"
+            )
+        optimizer = getattr(model, "optimizer", None)
+        if optimizer is not None and any(map(is_foreign, optimizer.variables)):
+            raise Error(
+                f"The optimizer {optimizer.name!r} was already used outside the strategy's scope. "
+                "Compile the model with a new optimizer."
+            )
+        for layer in keras_internals.layers_of(model):
+            if len(self.devices) > 1 and isinstance(layer, keras.layers.RNN) and layer.stateful:
+                raise Error(
+                    f"The layer {layer.name!r} has stateful=True, and its state cannot be split "
+                    "over devices. Pass the state in as initial_state, or use one device."
+                )
+
+    def _allows_xla(self, model: keras.Model) -> bool:
         layers = keras_internals.layers_of(model)
-        synchronized = len(self.devices) > 1 and any(getattr(x, "synchronized", 0) for x in layers)
-        possible = keras_internals.supports_jit(model) and not synchronized
-        if asked and not possible:
+        waits = len(self.devices) > 1 and any(getattr(x, "synchronized", False) for x in layers)
+        return keras_internals.supports_jit(model) and not waits
+
+    def _wants_xla(self, model: keras.Model) -> bool:
+        choices = (self.jit_compile, hints_of(model).jit_compile, model.jit_compile)
+        wanted = next(choice for choice in choices if choice not in ("auto", None))
+        if wanted and not self._allows_xla(model):
             log.warning(f"Some layers of {model.name!r} cannot run under XLA, so it is left off.")
-        return possible
+            return False
+        return bool(wanted)
+
+
+def _peek_at_random() -> int:
+    """Return a seed from Python's generator without advancing it, as weights depend on it."""
+    generator = random.Random()
+    generator.setstate(random.getstate())
+    return generator.getrandbits(30)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfmgpu.distribute import batches, keras_internals, tf_internals
@@ -39,6 +40,34 @@ class Pass:
             return self._apart(shard, share, totals)
         with keras_internals.own_added_losses(self.model):
             return self._run(shard, share, self.training)
+
+    def find_summed_terms(self, shard: Batch, replica: int) -> frozenset[int]:
+        """Return which scalar terms of the loss are sums over the batch, and not means.
+
+        Only their values can tell: a sum grows when the same few rows come several times.
+        """
+        rows, model = batches.head(shard, 4), self.model
+
+        def scalars(batch: Batch, share: Share) -> np.ndarray:
+            state = [(variable, variable) for variable in model.trainable_variables]
+            with keras.StatelessScope(state, collect_losses=True), share.active():
+                keras_internals.forward(
+                    model, *keras.utils.unpack_x_y_sample_weight(batch), self.training
+                )
+            return np.abs([float(term) for term in share.scalars])
+
+        def sizes(summed: frozenset[int]) -> tuple[np.ndarray, np.ndarray]:
+            quarter = Share(0.25, lambda count: 4 * count, summed=summed)
+            return scalars(rows, quarter), scalars(batches.join([rows] * 4), Share(summed=summed))
+
+        with self.strategy.scope(), self.strategy.extended.alone(replica):
+            part, whole = sizes(frozenset())
+            summed = frozenset(np.flatnonzero(whole > 2 * part).tolist())
+            if not summed:
+                return summed
+            # A term that only contains a sum is now made up for twice.
+            part, whole = sizes(summed)
+            return summed - frozenset(np.flatnonzero(part > 2 * whole).tolist())
 
     def _run(self, batch: Batch, share: Share, differentiate: bool) -> Outcome:
         model = self.model

@@ -26,22 +26,32 @@ class Share:
         fraction: Its part of the batch's rows.
         total: Adds a float32 scalar up over all passes. Each calls it in the same order.
         stream: Tells its random draws from those of the other passes.
+        summed: The positions, among the `scalar` terms, of those that grow with the batch.
         written: Collects the variables that it assigns, by id.
+        scalars: Collects the `scalar` terms of the latest pass.
     """
 
     fraction: Any = 1.0
     total: Callable[[tf.Tensor], tf.Tensor] = lambda count: count
     stream: Any = 0
+    summed: frozenset[int] = frozenset()
     written: dict[int, keras.Variable] = dataclasses.field(default_factory=dict)
+    scalars: list[tf.Tensor] = dataclasses.field(default_factory=list)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Make this the share that the current thread works on."""
         before, _state.share = current_share(), self
+        self.scalars.clear()
         try:
             yield
         finally:
             _state.share = before
+
+    def scalar(self, value: tf.Tensor) -> tf.Tensor:
+        """Make a term that the user's code has already reduced obey the rule."""
+        self.scalars.append(self.from_sum(value) if len(self.scalars) in self.summed else value)
+        return self.scalars[-1]
 
     def from_sum(self, value: tf.Tensor) -> tf.Tensor:
         """Turn a sum over this share's rows into a loss that obeys the rule."""

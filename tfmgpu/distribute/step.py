@@ -1,5 +1,7 @@
 """The steps behind `fit`, `evaluate` and `predict`, and behind the trainer."""
 
+import contextlib
+import functools
 import itertools
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
@@ -43,17 +45,19 @@ class Step:
         """Take one step on a global or an already distributed batch."""
         shards = dict(enumerate(batches.to_shards(batch, self.strategy)))
         if not self._built:
-            with self.strategy.scope():
-                self.build(shards[0])
-            self._built = True
+            self._build(shards[0])
         if len(shards) > 1 and not self.is_custom:
             # Layers and losses need not cope with zero rows: such a replica sits the pass out.
             shards = {r: s for r, s in shards.items() if batches.count_rows(s)} or {0: shards[0]}
         return self.on_shards(shards)
 
-    def build(self, shard: Batch) -> None:
-        """Create variables before tracing."""
-        keras_internals.build(self.model, shard, with_loss=True)
+    def _build(self, shard: Batch) -> None:
+        # What cannot be built from shapes alone, such as a model without `call`, is built
+        # while it is traced, as on one device. A real mistake comes up again there.
+        with self.strategy.scope(), contextlib.suppress(Exception):
+            keras_internals.build(self.model, shard, with_loss=self.method != "predict_step")
+        self.strategy._check(self.model)
+        self._built = True
 
     def on_shards(self, shards: Shards) -> Any:
         """Take one step. This is the place for decisions that are not part of the graph."""
@@ -71,7 +75,7 @@ class Step:
     def is_eager(self) -> bool:
         return self.model.run_eagerly or tf.config.functions_run_eagerly()
 
-    @property
+    @functools.cached_property
     def jit_compile(self) -> bool:
         return not self.is_eager and self.strategy._wants_xla(self.model)
 
@@ -84,15 +88,27 @@ class TestStep(Step):
     """Updates the metrics from one batch."""
 
     method = "test_step"
+    training = False
+
+    def __init__(self, model: keras.Model, strategy: Any) -> None:
+        super().__init__(model, strategy)
+        self._summed: frozenset[int] | None = None
+        self._scalar_terms = 0
 
     def on_shards(self, shards: Shards) -> Logs:
         self.strategy._before_inference(self.model)
         return self.execute(shards)
 
+    def execute(self, shards: Shards, *options: Hashable) -> Logs:
+        is_split = len(self.replicas) > 1 or hints_of(self.model).rows_per_pass
+        if self._summed is None and is_split and not self.is_custom:
+            self._find_summed_terms(shards, options)
+        return super().execute(shards, *options)
+
     def run(self, shards: Shards, *options: Any) -> Logs:
         if self.is_custom:
             return self.run_as_written(shards)
-        return self.logs(*self.passes(shards, training=False))
+        return self.logs(*self.passes(shards))
 
     def run_as_written(self, shards: Shards) -> Logs:
         """Run the model's own step on each replica, as TensorFlow's strategy does."""
@@ -102,13 +118,16 @@ class TestStep(Step):
             return results[0]
         return tf.nest.map_structure(lambda *values: tf.reduce_mean(values, axis=0), *results)
 
-    def passes(self, shards: Shards, training: bool) -> tuple[dict[int, Outcome], dict[int, Share]]:
+    def passes(self, shards: Shards) -> tuple[dict[int, Outcome], dict[int, Share]]:
         """Run the model on shards that make up one batch, each weighted by its true share."""
         shares = self._shares(shards)
-        run = Pass(self.model, self.strategy, training, self.jit_compile, self._row_limit(shards))
+        run = Pass(
+            self.model, self.strategy, self.training, self.jit_compile, self._row_limit(shards)
+        )
         outcomes = self.strategy.extended.run_together(
             list(shards), lambda replica: run(shards[replica], shares[replica], len(shards) > 1)
         )
+        self._scalar_terms = len(next(iter(shares.values())).scalars)
         return dict(zip(shards, outcomes, strict=True)), shares
 
     def logs(self, outcomes: dict[int, Outcome], shares: dict[int, Share]) -> Logs:
@@ -122,6 +141,19 @@ class TestStep(Step):
         names = next(iter(outcomes.values())).logs
         return {name: results[name] if name in results else mean(name) for name in names}
 
+    def _find_summed_terms(self, shards: Shards, options: tuple[Hashable, ...]) -> None:
+        if not self.is_eager:  # The trace shows whether there is anything to find.
+            self._traced.graph(shards, *options)
+            regularizers = sum(v.regularizer is not None for v in self.model.trainable_weights)
+            if self._scalar_terms <= regularizers:
+                self._summed = frozenset()
+                return
+        run = Pass(self.model, self.strategy, self.training, jit_compile=False, rows_per_pass=None)
+        replica = next(iter(shards))
+        self._summed = run.find_summed_terms(shards[replica], replica)
+        if self._summed:
+            self._traced = Traced(self._run_in_scope)
+
     def _row_limit(self, shards: Shards) -> int | None:
         """Return `rows_per_pass` if any shard may exceed it: all replicas must work alike."""
         limit = hints_of(self.model).rows_per_pass
@@ -131,8 +163,9 @@ class TestStep(Step):
         return None if all(isinstance(rows, int) and rows <= limit for rows in counts) else limit
 
     def _shares(self, shards: Shards) -> dict[int, Share]:
+        summed = self._summed or frozenset()
         if len(shards) == 1:
-            return {replica: Share(stream=replica) for replica in shards}
+            return {replica: Share(stream=replica, summed=summed) for replica in shards}
         graph = tf.compat.v1.get_default_graph()
         rows = {}
         for replica, shard in shards.items():
@@ -152,7 +185,7 @@ class TestStep(Step):
                     return count / fraction  # Replicas cannot meet inside a branch or function.
                 return tf.distribute.get_replica_context().merge_call(add_up, (tf.identity(count),))
 
-            return Share(fraction, total, stream=replica)
+            return Share(fraction, total, replica, summed)
 
         return {replica: share(replica) for replica in shards}
 
@@ -161,6 +194,12 @@ class TrainStep(TestStep):
     """The one train step. A strategy may replace any of its stages: gradients, exchange, apply."""
 
     method = "train_step"
+    training = True
+
+    def __init__(self, model: keras.Model, strategy: Any) -> None:
+        super().__init__(model, strategy)
+        strategy._reseed()
+        self._build_optimizer()  # Now if possible: a callback may be about to load its state.
 
     def on_shards(self, shards: Shards) -> Logs:
         return self.execute(shards)
@@ -187,7 +226,7 @@ class TrainStep(TestStep):
 
     def gradients(self, shards: Shards) -> tuple[dict[int, Outcome], dict[int, Share]]:
         """Stage 1: each replica's part of the batch's gradients."""
-        return self.passes(shards, training=True)
+        return self.passes(shards)
 
     def exchange(self, gradients: Gradients, group: Sequence[int]) -> Gradients:
         """Stage 2: the batch's gradients, on every replica of the group."""
@@ -203,6 +242,16 @@ class TrainStep(TestStep):
         for replica, values in gradients.items():
             with self.strategy.extended.alone(replica):
                 self.model.optimizer.apply_gradients(zip(values, variables, strict=True))
+
+    def _build(self, shard: Batch) -> None:
+        super()._build(shard)
+        self._build_optimizer()
+
+    def _build_optimizer(self) -> None:
+        optimizer = self.model.optimizer
+        if optimizer is not None and not optimizer.built and keras_internals.is_built(self.model):
+            with self.strategy.scope():
+                optimizer.build(self.model.trainable_variables)
 
     def _norm(self, gradients: list[Any]) -> tf.Tensor:
         dense = [tf.convert_to_tensor(gradient) for gradient in gradients if gradient is not None]
@@ -253,10 +302,6 @@ class PredictStep(Step):
     def __call__(self, batches: Any) -> Any:
         self.strategy._before_inference(self.model)
         return _join([self.on_batch(batch) for batch in batches])
-
-    def build(self, shard: Batch) -> None:
-        if not keras_internals.overrides(self.model, self.method):
-            keras_internals.build(self.model, shard, with_loss=False)
 
     def run(self, shards: Shards, *options: Any) -> Any:
         def predict(replica: int) -> Any:

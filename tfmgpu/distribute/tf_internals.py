@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.distribute import mirrored_strategy, values
+from tensorflow.python.distribute import distribute_lib, mirrored_strategy, values, values_util
 
 # Collective keys are process-wide, and TensorFlow starts every strategy at the same one.
 _collective_key_bases = itertools.count(100_000, 1_000)
@@ -97,20 +97,91 @@ class Extended(mirrored_strategy.MirroredExtended):
     def _broadcast_to(self, tensor: Any, destinations: Any) -> Any:
         return tensor if self._team.alone else super()._broadcast_to(tensor, destinations)
 
+    def _update(self, var: Any, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
+        if isinstance(var, AveragedVariable):
+            var.show_own_values()
+        return super()._update(var, fn, args, kwargs, group)
+
     def _create_variable(self, next_creator: Any, **kwargs: Any) -> Any:
-        return self._container_strategy()._adopt(super()._create_variable(next_creator, **kwargs))
+        variable = super()._create_variable(next_creator, **kwargs)
+        averages = self._container_strategy()._averages_on_read
+        if averages and isinstance(variable, values.MirroredVariable):
+            return AveragedVariable(
+                variable.distribute_strategy, variable._values, variable.aggregation
+            )
+        return variable
 
 
 class Strategy(tf.distribute.MirroredStrategy):
     """TensorFlow's `MirroredStrategy` on `Extended`, safe to create many times."""
 
+    _averages_on_read = False
+
     def __init__(self, devices: Sequence[str], reducer: tf.distribute.CrossDeviceOps) -> None:
         self._collective_key_base = next(_collective_key_bases)
         tf.distribute.Strategy.__init__(self, Extended(self, devices, reducer))
 
-    def _adopt(self, variable: Any) -> Any:
-        """Return what stands for a variable that was just created in the scope."""
-        return variable
+
+class AveragedVariable(values.MirroredVariable):
+    """A variable whose copies may drift apart. Read from outside a replica, it is their mean.
+
+    Attributes:
+        apart: Whether the copies may differ.
+        assigned: Set whenever somebody gives all copies a value.
+    """
+
+    apart = False
+    assigned = False
+    _own_values: list[tf.Tensor] | None = None
+
+    def show_mean(self) -> None:
+        """Give every copy the mean, and keep its own value aside."""
+        if self.apart and self._own_values is None:
+            mean, self._own_values = self._mean(), []
+            for copy in self._values:
+                with tf.device(copy.device):
+                    self._own_values.append(copy.read_value())
+                    copy.assign(mean)
+
+    def show_own_values(self) -> None:
+        """Undo `show_mean`."""
+        if self._own_values is not None:
+            with tf.init_scope():
+                for copy, value in zip(self._values, self._own_values, strict=True):
+                    copy.assign(value)
+            self._own_values = None
+
+    def own_values(self) -> list[Any]:
+        """Return each replica's own value."""
+        return self._own_values or list(self._values)
+
+    def value(self) -> tf.Tensor:
+        return self._mean() if self._reads_as_mean() else super().value()
+
+    def _get(self) -> Any:
+        return self._mean() if self._reads_as_mean() else super()._get()
+
+    def _update_cross_replica(self, update_fn: Any, value: Any, **kwargs: Any) -> Any:
+        self.assigned = True
+        return super()._update_cross_replica(update_fn, value, **kwargs)
+
+    def _reads_as_mean(self) -> bool:
+        on_replica = (
+            current_replica() is not None or distribute_lib.get_update_replica_id() is not None
+        )
+        # A graph that is traced now may run when the copies have parted.
+        may_differ = self.apart or not tf.executing_eagerly()
+        return may_differ and not on_replica and not values_util.is_saving_non_distributed()
+
+    def _mean(self) -> tf.Tensor:
+        first, *others = (copy.read_value() for copy in self._values)
+        if not others or not self.dtype.is_floating:
+            return first
+        # Exact where the copies are equal, and differentiable like an ordinary variable.
+        offsets = [
+            tf.where(other == first, tf.zeros_like(first), other - first) for other in others
+        ]
+        return first + tf.stop_gradient(tf.add_n(offsets) / len(self._values))
 
 
 def current_replica() -> int | None:
@@ -121,16 +192,21 @@ def current_replica() -> int | None:
     return context._replica_id
 
 
+@contextlib.contextmanager
+def outside_any_scope() -> Iterator[None]:
+    """Leave the open strategy scope, if there is one, for a while."""
+    graph = tf.compat.v1.get_default_graph()
+    before = graph._distribution_strategy_stack, graph._variable_creator_stack
+    graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
+    try:
+        yield
+    finally:
+        graph._distribution_strategy_stack, graph._variable_creator_stack = before
+
+
 def copies(variable: Any) -> tuple[tf.Variable, ...]:
     """Return a variable's copy on each replica, or () if it is not distributed."""
     return variable._values if isinstance(variable, values.DistributedVariable) else ()
-
-
-def per_replica(parts: Sequence[Any]) -> Any:
-    """Join one structure a replica into one structure that `strategy.run` takes apart."""
-    return tf.nest.map_structure(
-        lambda *leaves: None if leaves[0] is None else values.PerReplica(leaves), *parts
-    )
 
 
 def promise_full_rounds(dataset: tf.distribute.DistributedDataset) -> None:

@@ -20,28 +20,31 @@ class Traced:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = tf.autograph.experimental.do_not_convert(function)
         self._graphs: dict[Hashable, list[tuple[list[Any], Any]]] = {}
+        self._latest_specs: dict[Hashable, list[Any]] = {}
         self._by_shapes: dict[Hashable, Any] = {}
 
     def __call__(self, shards: Shards, *options: Hashable) -> Any:
-        leaves = tf.nest.flatten(shards)
-        layout = str(tf.nest.map_structure(_kind, next(iter(shards.values()))))
-        family = (tuple(shards), layout, options)
-        key = (family, *(tuple(leaf.shape) for leaf in leaves if leaf is not None))
-        if key not in self._by_shapes:
-            self._by_shapes[key] = self._graph_for(shards, options, family)
-        return self._by_shapes[key](*(leaf for leaf in leaves if leaf is not None))
+        return self.graph(shards, *options)(*_tensors(shards))
 
-    def _graph_for(self, shards: Shards, options: tuple[Hashable, ...], family: Hashable) -> Any:
-        leaves = tf.nest.flatten(shards)
-        specs = [tf.type_spec_from_value(leaf) for leaf in leaves if leaf is not None]
-        graphs = self._graphs.setdefault(family, [])
+    def graph(self, shards: Shards, *options: Hashable) -> Any:
+        """Return the graph for these arguments, tracing it if none fits."""
+        layout = (str(tf.nest.map_structure(_kind, next(iter(shards.values())))), options)
+        key = (layout, tuple(shards), *(tuple(tensor.shape) for tensor in _tensors(shards)))
+        if key not in self._by_shapes:
+            self._by_shapes[key] = self._find_or_trace(shards, options, layout)
+        return self._by_shapes[key]
+
+    def _find_or_trace(
+        self, shards: Shards, options: tuple[Hashable, ...], layout: Hashable
+    ) -> Any:
+        specs = [tf.type_spec_from_value(tensor) for tensor in _tensors(shards)]
+        graphs = self._graphs.setdefault((layout, tuple(shards)), [])
         for known, graph in graphs:
             if all(spec.is_subtype_of(other) for spec, other in zip(specs, known, strict=True)):
                 return graph
-        if graphs:
-            seen, width = specs + graphs[-1][0], len(specs) // len(shards)
-            specs = [seen[i].most_specific_common_supertype(seen[i::width]) for i in range(width)]
-            specs *= len(shards)
+        if layout in self._latest_specs:
+            specs = _generalize(specs, self._latest_specs[layout], len(specs) // len(shards))
+        self._latest_specs[layout] = specs
         # The graph must not keep this batch alive.
         present = tf.nest.map_structure(lambda leaf: leaf is not None, shards)
 
@@ -53,6 +56,20 @@ class Traced:
         graph = tf.function(on_tensors, autograph=False).get_concrete_function(*specs)
         graphs.append((specs, graph))
         return graph
+
+
+def _generalize(specs: list[Any], earlier: list[Any], width: int) -> list[Any]:
+    """Return specs that cover both lists, each of which has `width` entries a replica."""
+    if [spec.shape[:1] for spec in specs] == [spec.shape[:1] for spec in earlier]:
+        pairs = zip(specs, earlier, strict=True)
+        return [spec.most_specific_common_supertype([other]) for spec, other in pairs]
+    seen = specs + earlier
+    common = [seen[i].most_specific_common_supertype(seen[i::width]) for i in range(width)]
+    return common * (len(specs) // width)
+
+
+def _tensors(shards: Shards) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(shards) if leaf is not None]
 
 
 def _kind(leaf: Any) -> str:
