@@ -1,16 +1,16 @@
 """The generic `translate`, which takes its files from the command line."""
 
 import os
+import re
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import tfmgpu
-from tfmgpu.data import TranslateProblem, read_parallel
+from tfmgpu.data import TranslateProblem
 
-_TABLE_SUFFIXES = {".tsv", ".tab"}
-_LINES_TO_JUDGE = 100
+_COMPRESSED = r"(\.(gz|bz2|xz))"
+_TABLE_NAME = re.compile(rf"\.(tsv|tab){_COMPRESSED}?$", re.IGNORECASE)
 
 
 @tfmgpu.register_problem
@@ -26,7 +26,7 @@ class Translate(TranslateProblem):
             raise tfmgpu.Error("--dev and --dev_fraction both choose the dev set. Give only one.")
         paths = {flag: _absolute(options[flag]) for flag in ("train", "dev") if flag in options}
         for flag, files in paths.items():
-            _group(flag, files)
+            _refuse_mixed_up(_group(flag, files))
         return super().check_options(options | paths)
 
     def source_data_files(self, split: str) -> list[list[str]]:
@@ -36,26 +36,7 @@ class Translate(TranslateProblem):
                 "with one sentence a line, or --train PAIRS.tsv."
             )
         flag = "dev" if split == "eval" else split
-        corpora = _group(flag, self.options[flag]) if flag in self.options else []
-        for paths in corpora:
-            self._refuse_misreading(flag, paths)
-        return corpora
-
-    def _refuse_misreading(self, flag: str, paths: list[str]) -> None:
-        if not all(Path(path).is_file() for path in paths):
-            return  # A pipe can be read only once, and the reader reports missing files.
-        pairs = read_parallel(*paths, encoding=self.options.get("encoding"))
-        start = list(islice(filter(all, pairs), _LINES_TO_JUDGE))
-        if len(paths) == 2 and start and all("\t" in side for pair in start for side in pair):
-            raise tfmgpu.Error(
-                f"--{flag} takes {paths[0]} as the source and {paths[1]} as the target, but both "
-                "look like tables. If each holds pairs, give them names that end in .tsv."
-            )
-        if flag == "dev" and not start:
-            raise tfmgpu.Error(
-                f"--dev {' '.join(paths)} has no pair with text on both sides. Check it, or "
-                "leave --dev out to hold out some training pairs."
-            )
+        return _group(flag, self.options[flag]) if flag in self.options else []
 
 
 def _absolute(paths: Any) -> list[str]:
@@ -68,7 +49,7 @@ def _group(flag: str, paths: Sequence[str]) -> list[list[str]]:
     corpora: list[list[str]] = []
     waiting: list[str] = []
     for path in paths:
-        if not (len(paths) == 1 or _TABLE_SUFFIXES & set(Path(path.lower()).suffixes)):
+        if not (len(paths) == 1 or _TABLE_NAME.search(path)):
             waiting.append(path)
         elif waiting:
             break
@@ -84,3 +65,15 @@ def _group(flag: str, paths: Sequence[str]) -> list[list[str]]:
             "files, a table of pairs needs a name that ends in .tsv."
         )
     return corpora
+
+
+def _refuse_mixed_up(corpora: list[list[str]]) -> None:
+    """Catch `a.en b.en a.it b.it`, which is what `*.en *.it` gives."""
+    pairs = [corpus for corpus in corpora if len(corpus) == 2]
+    endings = [[Path(re.sub(_COMPRESSED + "$", "", path)).suffix for path in p] for p in pairs]
+    alike = all(source == target for source, target in endings)
+    if alike and len({source for source, _ in endings} - {"", ".txt"}) > 1:
+        raise tfmgpu.Error(
+            f"{pairs[0][0]} would be the source of {pairs[0][1]}, but they seem to be in one "
+            "language. Put each source file right before its translation."
+        )

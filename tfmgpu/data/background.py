@@ -25,7 +25,8 @@ def call_python(
 
     def tracked(*arrays: Any) -> Any:
         global _last_call_ended
-        _calls.add(call := object())
+        call = object()
+        _calls.add(call)
         try:
             return function(*arrays)
         finally:

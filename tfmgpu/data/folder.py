@@ -1,8 +1,10 @@
 """One problem's files in a data folder, and the manifest that lists them."""
 
+import errno
 import hashlib
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +17,7 @@ from tfmgpu.files import PathLike, make_folder, read_json, write_json
 from tfmgpu.log import log
 
 FORMAT_VERSION = 1
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class DataFolder:
@@ -24,6 +27,7 @@ class DataFolder:
         self.path = Path(path).expanduser().absolute()
         self.name = name
         self._manifest_path = self.path / f"{name}.manifest.json"
+        self._manifest: dict[str, Any] = {}
 
     def exists(self) -> bool:
         """Say whether the data has been generated to the end."""
@@ -31,13 +35,14 @@ class DataFolder:
 
     def manifest(self) -> dict[str, Any]:
         """Return the description of the generated data."""
-        manifest = self._stored()
-        if "summary" not in manifest:
+        if "summary" not in self._manifest:
+            self._manifest = self._stored()
+        if "summary" not in self._manifest:
             raise Error(
                 f"{self.path} holds no data for the problem {self.name}. Run `tfmgpu datagen` "
                 "or the problem's generate_data, or give the right --data_dir."
             )
-        return manifest
+        return self._manifest
 
     def file(self, name: str) -> Path:
         """Return the path of a generated file, after a quick check that it is whole."""
@@ -62,20 +67,26 @@ class DataFolder:
         return True
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other processes from generating this problem here at the same time."""
-        lock = filelock.FileLock(make_folder(self.path) / f".{self.name}.lock")
+    def locked(self) -> Iterator[Path]:
+        """Keep other processes from generating this problem here. Yields a place for scratch."""
+        if not os.access(make_folder(self.path), os.W_OK):
+            yield Path(tempfile.gettempdir())  # A read-only folder serves while it is up to date.
+            return
+        lock = filelock.FileLock(self.path / f".{self.name}.lock")
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
             log.info("Waiting for another process that is generating data in %s.", self.path)
             lock.acquire()
-        except OSError as error:
-            raise Error(
-                f"Cannot write in {self.path}: {error.strerror}. Choose another --data_dir."
-            ) from error
         try:
-            yield
+            yield self.path
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            raise Error(
+                f"Cannot write the data in {self.path}: {error.strerror}. "
+                "Free some space, or choose another --data_dir."
+            ) from error
         finally:
             lock.release()
 
@@ -84,7 +95,7 @@ class DataFolder:
         """Yield an empty folder to write the new files in. Call it under the lock."""
         path = self.path / f".{self.name}.staging"
         shutil.rmtree(path, ignore_errors=True)  # What a killed process left.
-        path.mkdir()
+        make_folder(path)
         try:
             yield path
         finally:
@@ -107,8 +118,8 @@ class DataFolder:
             (self.path / Path(name).name).unlink(missing_ok=True)
         for name in new:
             (staging / name).replace(self.path / name)
-        manifest = {"fingerprint": fingerprint, **content, "files": new}
-        write_json(self._manifest_path, manifest, FORMAT_VERSION)
+        self._manifest = {"fingerprint": fingerprint, **content, "files": new}
+        write_json(self._manifest_path, self._manifest, FORMAT_VERSION)
 
     def _stored(self) -> dict[str, Any]:
         if not self._manifest_path.is_file():

@@ -12,8 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfmgpu.data.folder import DataFolder
+from tfmgpu.errors import Error
 
-INDEX = np.dtype([("shard", "<u4"), ("offset", "<u8"), ("size", "<u4")])
+_INDEX = np.dtype([("shard", "<u4"), ("offset", "<u8"), ("size", "<u4")])
 _INDEX_ENTRY = struct.Struct("<IQI")
 _HEADER_BYTES, _FOOTER_BYTES = 12, 4  # A record's length with its checksum; the data's checksum.
 _SPARE_FILES = 1024
@@ -47,7 +48,10 @@ def write_shards(
                         index.write(_INDEX_ENTRY.pack(number, offset, len(record)))
                         offset += len(record) + _FOOTER_BYTES + _HEADER_BYTES
             except tf.errors.OpError as error:
-                raise OSError(error.message) from error
+                raise Error(
+                    f"Cannot write the shard {shard}: {error.message}. "
+                    "Free some space, or choose another --data_dir."
+                ) from error
     return digest.hexdigest()
 
 
@@ -61,7 +65,7 @@ class Records:
     def __init__(self, folder: DataFolder, split: str, shards: int) -> None:
         _allow_open_files(2 * shards + _SPARE_FILES)
         self._index = np.frombuffer(
-            map_file(folder.file(split_file(folder.name, split, "index"))), INDEX
+            map_file(folder.file(split_file(folder.name, split, "index"))), _INDEX
         )
         self._shards = [map_file(folder.file(n)) for n in shard_names(folder.name, split, shards)]
 

@@ -155,6 +155,7 @@ def _dataset(
             for sentences, width in zip(sides, layout.widths, strict=True)
         ]
 
+    @tf.autograph.experimental.do_not_convert
     def batch(step: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor]:
         sides = call_python(arrays, [step], [tf.int32, tf.int32])
         (inputs, input_segments, input_positions), (targets, target_segments, target_positions) = (

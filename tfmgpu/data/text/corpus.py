@@ -2,12 +2,15 @@
 
 import hashlib
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from tfmgpu.data.shuffle import Spool
+from tfmgpu.errors import Error
 
 Pair = tuple[str, str]
 _GROUPS = 1 << 20
@@ -20,7 +23,8 @@ class Corpus:
         self._folder = folder
         self._digest = hashlib.sha256()
         self.splits: dict[str, Spool] = {}
-        self.empty: dict[str, int] = {}
+        self.empty: Counter[str] = Counter()
+        self.characters: Counter[str] = Counter()  # As added, before any holding out.
 
     @property
     def sha256(self) -> str:
@@ -32,10 +36,17 @@ class Corpus:
         spool = self._new(split)
         self._digest.update(split.encode() + b"\xfd")
         for source, target in pairs:
-            encoded = b"%b\xff%b\xfe" % (source.encode(), target.encode())  # Not in UTF-8.
+            try:  # The two separators never occur in UTF-8.
+                encoded = b"%b\xff%b\xfe" % (source.encode(), target.encode())
+            except UnicodeEncodeError as error:
+                raise Error(
+                    f"The text {error.object!r:.200} holds a lone surrogate, which is no "
+                    "character. Read its file with the right encoding."
+                ) from error
             self._digest.update(encoded)
             if source.strip() and target.strip():
                 spool.append((source, target), len(encoded))
+                self.characters[split] += len(source) + len(target)
             else:
                 self.empty[split] += 1
 
@@ -57,9 +68,9 @@ class Corpus:
         self.splits["train"] = rest
         return len(held)
 
-    def training_text(self) -> Iterator[str]:
+    def training_text(self, max_pairs: int | None = None) -> Iterator[str]:
         """Yield both sides of the training pairs, shuffled, so that any start is a fair sample."""
-        for pair in self.splits["train"].shuffled():
+        for pair in islice(self.splits["train"].shuffled(), max_pairs):
             yield from pair
 
     def close(self) -> None:
@@ -71,7 +82,6 @@ class Corpus:
         if split in self.splits:
             self.splits[split].close()
         self.splits[split] = Spool(self._folder)
-        self.empty.setdefault(split, 0)
         return self.splits[split]
 
 

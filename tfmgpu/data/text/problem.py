@@ -24,6 +24,13 @@ _SIDES = ("inputs", "targets")
 _VOCAB_TYPES = ("subword", "token")
 _SAMPLE_SEED = 429459  # tensor2tensor's.
 _DEV_FRACTION, _MAX_DEV_PAIRS = 0.05, 2000
+_UNSUPPORTED = {
+    "generate_encoded_samples": None,
+    "has_inputs": True,
+    "inputs_prefix": "",
+    "packed_length": None,
+    "targets_prefix": "",
+}
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,7 @@ class Text2TextProblem(Problem):
     oov_token: str | None = None
     additional_reserved_tokens: Sequence[str] = ()
     max_samples_for_vocab: int | None = None
+    use_vocab_from_other_problem: "Text2TextProblem | None" = None
     max_tokens: int = MAX_TOKENS
 
     _given_vocabularies: dict[str, Vocabulary] | None = None
@@ -80,12 +88,12 @@ class Text2TextProblem(Problem):
     def generate_data(self, data_dir: PathLike, tmp_dir: PathLike | None = None) -> dict[str, Any]:
         """Write the vocabulary and the shards, unless they are up to date. Returns a summary."""
         folder, shards = self._folder(data_dir), self._shards()
-        with folder.locked(), closing(Corpus(folder.path)) as corpus:
+        self._refuse_unsupported_members()
+        with folder.locked() as scratch, closing(Corpus(scratch)) as corpus:
             folders = str(folder.path), str(make_folder(tmp_dir or folder.path))
             with _seeded():
                 for split in shards if self.is_generate_per_split else ["train"]:
-                    if split != "eval" or "dev_fraction" not in self.options:
-                        corpus.add(split, self._pairs(*folders, split))
+                    corpus.add(split, self._pairs(*folders, split))
                 recipe = self._recipe(*folders)
             if not corpus.splits["train"]:
                 raise Error(
@@ -99,7 +107,7 @@ class Text2TextProblem(Problem):
                 for split, count in held_out.items():
                     _hold_out(corpus, split, count)
                 with _seeded():
-                    encoders = recipe.encoders(corpus.training_text())
+                    encoders = recipe.encoders(corpus)
                 datagen.write_data(folder, fingerprint, corpus, encoders, shards, self.max_tokens)
             return folder.manifest()["summary"]
 
@@ -108,6 +116,14 @@ class Text2TextProblem(Problem):
         folder = self._folder(data_dir)
         descriptions = folder.manifest()["vocabularies"]
         return {side: load_vocabulary(folder.path, descriptions[side]) for side in _SIDES}
+
+    def get_or_create_vocab(
+        self, data_dir: PathLike, tmp_dir: PathLike | None = None, force_get: bool = False
+    ) -> Vocabulary:
+        """Return the vocabulary, generating the data first if there is none, unless `force_get`."""
+        if not (force_get or self._folder(data_dir).exists()):
+            self.generate_data(data_dir, tmp_dir)
+        return self.feature_encoders(data_dir)["targets"]
 
     def spec(self, data_dir: PathLike) -> TextSpec:
         inputs, targets = map(self.feature_encoders(data_dir).__getitem__, _SIDES)
@@ -155,6 +171,17 @@ class Text2TextProblem(Problem):
         """Return a batch's "examples" and "tokens": target tokens with EOS, without padding."""
         return batches.count_batch(batch)
 
+    def _refuse_unsupported_members(self) -> None:
+        """Ignoring one of these members of tensor2tensor's would silently give other data."""
+        unsupported = [n for n, usual in _UNSUPPORTED.items() if getattr(self, n, usual) != usual]
+        if type(self).feature_encoders is not Text2TextProblem.feature_encoders:
+            unsupported.append("feature_encoders")
+        if unsupported:
+            raise Error(
+                f"The problem {self.name} sets {unsupported[0]}, which tfmgpu does not support. "
+                "Remove it, and yield the text as it is to be encoded from generate_samples."
+            )
+
     def _pairs(self, data_dir: str, tmp_dir: str, split: str) -> Iterator[Pair]:
         for sample in self.generate_samples(data_dir, tmp_dir, split) or ():
             source, target = map(sample.get, _SIDES) if isinstance(sample, Mapping) else (0, 0)
@@ -187,19 +214,35 @@ class Text2TextProblem(Problem):
         elif "eval" in declared and not corpus.splits.get("eval"):
             sizes["eval"] = min(pairs * _DEV_FRACTION, _MAX_DEV_PAIRS)
         if "dev_fraction" in self.options:
+            if corpus.splits.get("eval"):
+                raise Error(
+                    f"The problem {self.name} has its own dev data, so it cannot use "
+                    "--dev_fraction. Leave the flag out."
+                )
             sizes["eval"] = pairs * self.options["dev_fraction"]
         return {split: max(1, round(size)) for split, size in sizes.items()}
 
     def _recipe(self, data_dir: str, tmp_dir: str) -> VocabularyRecipe:
         if self._given_vocabularies:
             return VocabularyRecipe(given=self._given_vocabularies)
+        if other := self.use_vocab_from_other_problem:
+            self._refuse_vocabulary_flags(f"the problem {other.name}", "vocab_size", "vocab_type")
+            return VocabularyRecipe(
+                given=dict.fromkeys(_SIDES, other.get_or_create_vocab(data_dir, tmp_dir))
+            )
         kind = self.options.get("vocab_type", self.vocab_type)
         if kind not in (*_VOCAB_TYPES, "subwords", "tokens"):  # The last two are tensor2tensor's.
             raise unknown_name("vocab_type", kind, _VOCAB_TYPES)
         kind, unknown = kind.removesuffix("s"), self.oov_token or UNKNOWN_TOKEN
         path = Path(data_dir, self.vocab_filename or f"vocab.{self.dataset_filename()}.tokens")
         if kind == "token" and (self.vocab_filename or path.exists()):
+            self._refuse_vocabulary_flags(str(path), "vocab_size")
             return VocabularyRecipe(given=dict.fromkeys(_SIDES, read_tokens(path, unknown)))
+        if self.vocab_filename and path.exists():
+            raise Error(
+                f'The vocabulary {path} can be used only with vocab_type "token". '
+                "Set that, or leave vocab_filename unset to learn subwords."
+            )
         return VocabularyRecipe(
             kind=kind,
             size=self.options.get("vocab_size", self.approx_vocab_size),
@@ -208,6 +251,14 @@ class Text2TextProblem(Problem):
             max_samples=self.max_samples_for_vocab,
             own_text=lambda: self.generate_text_for_vocab(data_dir, tmp_dir),
         )
+
+    def _refuse_vocabulary_flags(self, origin: str, *flags: str) -> None:
+        for flag in flags:
+            if flag in self.options:
+                raise Error(
+                    f"The problem {self.name} takes its vocabulary from {origin}, so it cannot "
+                    f"use --{flag}. Leave the flag out."
+                )
 
 
 def _hold_out(corpus: Corpus, split: str, count: int) -> None:

@@ -3,10 +3,10 @@
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from tfmgpu.data.text.corpus import Corpus
 from tfmgpu.data.text.vocabulary import (
     UNKNOWN_TOKEN,
     SubwordVocabulary,
@@ -39,18 +39,25 @@ class VocabularyRecipe:
         settings = self.kind, self.size, self.reserved, self.unknown, self.max_samples
         return [given, *settings, text.hexdigest()]
 
-    def encoders(self, training_text: Iterable[str]) -> Mapping[str, Vocabulary]:
+    def encoders(self, corpus: Corpus) -> Mapping[str, Vocabulary]:
         """Return the vocabularies under "inputs" and "targets"."""
         if self.given:
             return self.given
-        texts = islice(self.own_text() or training_text, self.max_samples and 2 * self.max_samples)
+        texts = self.own_text() or corpus.training_text(self.max_samples)
         joint: Vocabulary
         if self.kind == TokenVocabulary.kind:
             size = self.size or _MAX_WHOLE_TOKENS
             joint = TokenVocabulary.learn(texts, size, self.reserved, self.unknown)
         else:
-            joint = SubwordVocabulary.learn(texts, self.size, self.reserved)
+            size = self.size or _suitable_subwords(corpus.characters["train"])
+            joint = SubwordVocabulary.learn(texts, size, self.reserved, chosen=bool(self.size))
         return {"inputs": joint, "targets": joint}
+
+
+def _suitable_subwords(characters: int) -> int:
+    """Return a size at which most subwords are seen often enough for a model to learn them."""
+    steps = ((1e5, 1024), (5e5, 2048), (2e6, 4096), (2e7, 8192), (2e8, 16384))
+    return next((size for limit, size in steps if characters < limit), 32768)
 
 
 def read_tokens(path: Path, unknown: str) -> TokenVocabulary:

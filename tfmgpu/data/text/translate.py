@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tfmgpu.data.text.corpus import Pair
 from tfmgpu.data.text.parallel import read_parallel
 from tfmgpu.data.text.problem import Text2TextProblem
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike
 
 _PATH_TYPES = (str, os.PathLike)
+_PAIRS_TO_JUDGE = 100
 
 
 class TranslateProblem(Text2TextProblem):
@@ -42,14 +44,17 @@ class TranslateProblem(Text2TextProblem):
         self, data_dir: str, tmp_dir: str, dataset_split: str
     ) -> Iterator[dict[str, str]]:
         for paths in self._corpora(dataset_split, tmp_dir):
-            for source, target in read_parallel(*paths, encoding=self.options.get("encoding")):
+            pairs = read_parallel(*paths, encoding=self.options.get("encoding"))
+            for source, target in _checked(pairs, paths):
                 yield {"inputs": source, "targets": target}
 
     def _corpora(self, split: str, tmp_dir: str) -> list[list[Path]]:
         entries = self.source_data_files(split) or []
         # One bare pair of paths could as well be two TSV files.
-        if isinstance(entries, (*_PATH_TYPES, tuple)) and all(
-            isinstance(entry, _PATH_TYPES) for entry in _as_sequence(entries)
+        if (
+            entries
+            and isinstance(entries, (*_PATH_TYPES, tuple))
+            and all(isinstance(entry, _PATH_TYPES) for entry in _as_sequence(entries))
         ):
             raise self._bad_entry(entries)
         corpora = []
@@ -64,6 +69,24 @@ class TranslateProblem(Text2TextProblem):
         return Error(
             f"source_data_files of {self.name} gave {entry!r:.200}. Make it return a list of "
             'local corpora, such as [("train.en", "train.it"), "more.tsv"].'
+        )
+
+
+def _checked(pairs: Iterator[Pair], paths: list[Path]) -> Iterator[Pair]:
+    """Pass the pairs on, but refuse a corpus that has none, or that is really two tables."""
+    whole = with_tabs = 0
+    for source, target in pairs:
+        if whole < _PAIRS_TO_JUDGE and source and target:
+            whole += 1
+            with_tabs += "\t" in source and "\t" in target
+        yield source, target
+    names = " and ".join(map(str, paths))
+    if not whole:
+        raise Error(f"There is no pair with text on both sides in {names}. Check the corpus.")
+    if len(paths) == 2 and with_tabs == whole > 1:
+        raise Error(
+            f"{names} were taken as source and target, but both look like tables. If each holds "
+            "pairs, give them names that end in .tsv; otherwise cut out the column of text."
         )
 
 

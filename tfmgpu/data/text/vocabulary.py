@@ -26,6 +26,7 @@ FORMAT_VERSION = 1
 _SAMPLE_CHARACTERS = 10_000_000  # Subwords are learnt from this much text at most.
 _SAMPLE_LINES = 400_000
 _SAMPLE_LINE_CHARACTERS = 1000
+_MOST_SUBWORDS = 1 << 24
 _FIXED_PIECES = 3 + 256  # Padding, EOS, unknown and the bytes.
 _SPACE_MARK = "▁"
 _COUNTED_TOKENS = 1_000_000
@@ -94,12 +95,17 @@ class SubwordVocabulary(Vocabulary):
         super().__init__(content)
         self._pieces = sentencepiece.SentencePieceProcessor(model_proto=content)
         self.vocab_size = self._pieces.vocab_size()
+        self._mark = [self._pieces.piece_to_id(f"<0x{b:02X}>") for b in _SPACE_MARK.encode()]
 
     @classmethod
     def learn(
-        cls, texts: Iterable[str], size: int | None, reserved: Sequence[str] = ()
+        cls, texts: Iterable[str], size: int, reserved: Sequence[str] = (), *, chosen: bool = True
     ) -> SubwordVocabulary:
-        """Learn `size` subwords from the start of `texts`, or a number that suits them."""
+        """Learn `size` subwords from the start of `texts`.
+
+        A size that the user has not `chosen` gives way, unannounced, to a large alphabet or
+        a small corpus.
+        """
         sample = _sample(texts)
         alphabet = set().union(*sample, " ")
         least = _FIXED_PIECES + len(reserved) + len(alphabet)
@@ -109,7 +115,7 @@ class SubwordVocabulary(Vocabulary):
                 sentence_iterator=iter(sample),
                 model_writer=model,
                 model_type="bpe",
-                vocab_size=min(size or max(_suitable_size(sample), 2 * least), 1 << 24),
+                vocab_size=min(size if chosen else max(size, 2 * least), _MOST_SUBWORDS),
                 hard_vocab_limit=False,
                 byte_fallback=True,
                 character_coverage=0.99995,
@@ -124,14 +130,14 @@ class SubwordVocabulary(Vocabulary):
                 minloglevel=2,
             )
         except RuntimeError as error:
-            if size and size < least:
+            if chosen and size < least:
                 raise Error(
                     f"A vocabulary of {size} subwords is too small: the bytes and this corpus's "
                     f"characters alone take up to {least}. Use --vocab_size={least} or more."
                 ) from error
             raise Error(f"Cannot learn subwords from this corpus: {error}") from error
         vocabulary = cls(model.getvalue())
-        if size and vocabulary.vocab_size < size:
+        if chosen and vocabulary.vocab_size < size:
             log.info(
                 "The corpus is too small for %s subwords, so the vocabulary has %s.",
                 f"{size:,}",
@@ -144,7 +150,8 @@ class SubwordVocabulary(Vocabulary):
         first, *rest = _encodable(text).split(_SPACE_MARK)
         ids = self._pieces.encode(first)
         for part in rest:
-            ids += self._bytes(_SPACE_MARK + part)
+            # A NUL, which never joins a subword, takes the space that is put before any text.
+            ids += self._mark + self._pieces.encode("\0" + part)[len(self._pieces.encode("\0")) :]
         return ids
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
@@ -153,9 +160,6 @@ class SubwordVocabulary(Vocabulary):
             self.encode(text) if _SPACE_MARK in text else ids
             for text, ids in zip(texts, encoded, strict=True)
         ]
-
-    def _bytes(self, text: str) -> list[int]:
-        return [self._pieces.piece_to_id(f"<0x{byte:02X}>") for byte in text.encode()]
 
     def _decode(self, ids: list[int]) -> str:
         return self._pieces.decode(ids) if ids else ""
@@ -253,10 +257,3 @@ def _sample(texts: Iterable[str]) -> list[str]:
         if characters >= _SAMPLE_CHARACTERS or len(sample) >= _SAMPLE_LINES:
             break
     return sample
-
-
-def _suitable_size(sample: list[str]) -> int:
-    """Return a size at which most subwords are seen often enough to be learnt."""
-    characters = sum(map(len, sample))
-    steps = ((100_000, 1024), (500_000, 2048), (2_000_000, 4096), (8_000_000, 8192))
-    return next((size for limit, size in steps if characters < limit), 16384)
