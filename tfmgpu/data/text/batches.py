@@ -145,7 +145,7 @@ def _dataset(
     layout_of: Callable[[int], Layout],
     read: _Reader,
     packed: bool,
-    shapes: Sequence[tuple[int, int]] | None = None,
+    shapes: Sequence[tuple[int | None, int | None]] | None = None,
 ) -> tf.data.Dataset:
     def arrays(step: np.int64) -> list[np.ndarray]:
         layout = layout_of(int(step))
