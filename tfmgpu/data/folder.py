@@ -23,7 +23,8 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 class DataFolder:
     """The files of the problem `name` in `path`, which other problems and files may share."""
 
-    def __init__(self, path: PathLike, name: str) -> None:
+    def __init__(self, path: PathLike, name: str, keep: bool = False) -> None:
+        self._keep = keep
         self.path = Path(path).expanduser().absolute()
         self.name = name
         self._manifest_path = self.path / f"{name}.manifest.json"
@@ -57,6 +58,11 @@ class DataFolder:
         if "summary" not in manifest:
             return False
         if manifest["fingerprint"] != fingerprint:
+            if self._keep:
+                raise Error(
+                    f"The corpus or its settings have changed since this run's data in {self.path} "
+                    "was made. Undo that, or fine-tune in a new --output_dir with --init_from."
+                )
             log.info("The corpus or its settings have changed, so the data is generated again.")
             return False
         for name, expected in manifest["files"].items():

@@ -30,6 +30,7 @@ class Problem:
     name: str = "problem"
     default_model: str | None = None
     data_options: tuple[str, ...] = ()
+    _keeps_data = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -78,6 +79,14 @@ class Problem:
         """Write the data unless it is up to date, and return a summary that JSON can hold."""
         raise self._missing("generate_data")
 
+    def keep_data(self) -> None:
+        """Make `generate_data` refuse to replace data with other data: a run depends on it."""
+        self._keeps_data = True
+
+    def summary(self, data_dir: PathLike) -> dict[str, Any]:
+        """Return what `generate_data` returned, without reading the corpus again."""
+        return self._folder(data_dir).manifest()["summary"]
+
     def spec(self, data_dir: PathLike) -> Any:
         """Return what a model must know of the inputs and outputs."""
         raise self._missing("spec")
@@ -120,7 +129,7 @@ class Problem:
         raise self._missing("count")
 
     def _folder(self, data_dir: PathLike) -> DataFolder:
-        return DataFolder(data_dir, self.dataset_filename())
+        return DataFolder(data_dir, self.dataset_filename(), self._keeps_data)
 
     def _folder_with(self, split: str, data_dir: PathLike) -> DataFolder:
         folder = self._folder(data_dir)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfmgpu.devices import tensorflow_private
+from tfmgpu.devices.heap import keep_heap
 from tfmgpu.devices.inventory import Gpu, Inventory, take_inventory
 from tfmgpu.errors import Error
 from tfmgpu.log import log
@@ -140,6 +141,8 @@ def apply(wanted: Settings) -> None:
             "those after it. Leave it out of CUDA_VISIBLE_DEVICES; `tfmgpu devices` names it."
         )
     process.before_first_change = original()
+    if not wanted.gpus:
+        keep_heap()
     if wanted.cpus != before.cpus:
         config.set_logical_device_configuration(
             config.list_physical_devices("CPU")[0],

@@ -1,6 +1,7 @@
 """The built-in models. Importing this package registers them and their hparams sets."""
 
 from tfmgpu.models.build import build_model
+from tfmgpu.models.lstm import LSTMSeq2seq, LSTMSeq2seqAttention
 from tfmgpu.models.transformer import Transformer
 
-__all__ = ["Transformer", "build_model"]
+__all__ = ["LSTMSeq2seq", "LSTMSeq2seqAttention", "Transformer", "build_model"]

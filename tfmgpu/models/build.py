@@ -40,7 +40,8 @@ def build_model(
     complete_hparams(name, hparams)
     check_hparams(name, hparams)
     model = make_model(name, source.spec(data_dir), hparams)
-    accumulates = hparams.global_batch_size > hparams.batch_size * len(_devices())
+    replicas = tf.distribute.get_strategy().num_replicas_in_sync
+    accumulates = hparams.global_batch_size > hparams.batch_size * replicas
     compile_model(
         model, hparams, source.rows_per_device(data_dir, hparams) if accumulates else None
     )
@@ -50,7 +51,9 @@ def build_model(
 def complete_hparams(name: str, hparams: HParams) -> None:
     """Make `hparams` say all that the model `name` will be trained with."""
     common_hparams.add_common(hparams)
-    if hparams.get("pack_sequences") and not hasattr(registry.model(name), "accepts_packed_rows"):
+    if hparams.get("pack_sequences") and not getattr(
+        registry.model(name), "accepts_packed_rows", 0
+    ):
         log.info("The model %s has not asked for packed rows, so it gets padded ones.", name)
         hparams.pack_sequences = False
 
@@ -77,7 +80,7 @@ def make_model(name: str, spec: TextSpec, hparams: HParams) -> keras.Model:
         model = factory(spec, hparams)
         if not isinstance(model, keras.Model):
             raise Error(f"The model {name} returned {model!r}. Make it return a keras.Model.")
-        if not factory.__module__.startswith("tfmgpu."):
+        if not type(model).__module__.startswith("tfmgpu."):
             _try_out(name, model, spec)
     return model
 

@@ -70,6 +70,16 @@ def check_common(hparams: HParams) -> None:
         raise unknown_name("precision", hparams.precision, PRECISIONS)
 
 
+def require_names(hparams: HParams, names: Iterable[str], own_set: str) -> None:
+    """Refuse a set that was made for another model."""
+    for name in names:
+        if name not in hparams:
+            raise Error(
+                f"These hparams lack {name}, which the model needs. Use a set built on "
+                f"{own_set}, or choose the set's own model with --model."
+            )
+
+
 def require_ints(hparams: HParams, names: Iterable[str], minimum: int) -> None:
     """Refuse any of `names` that is not a whole number from `minimum` up."""
     for name in names:

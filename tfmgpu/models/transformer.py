@@ -1,6 +1,5 @@
 """The Transformer of Vaswani et al. (2017), on packed or on padded rows."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import keras
@@ -9,7 +8,9 @@ import tensorflow as tf
 from tfmgpu import registry
 from tfmgpu.data import PAD_ID, TextSpec
 from tfmgpu.hparams import HParams
-from tfmgpu.models import layers, transformer_sets
+from tfmgpu.models import transformer_layers as layers
+from tfmgpu.models import transformer_sets
+from tfmgpu.models.text_model import Embedding, TextModel
 
 
 class _Side(NamedTuple):
@@ -31,8 +32,8 @@ class _Side(NamedTuple):
 
 @registry.register_model
 @keras.saving.register_keras_serializable("tfmgpu")
-class Transformer(keras.Model):
-    """An encoder-decoder with attention, for text. Returns logits, [rows, length, vocabulary]."""
+class Transformer(TextModel):
+    """An encoder and a decoder made of attention, for text."""
 
     accepts_packed_rows = True
     default_hparams_set = "transformer_base"
@@ -40,12 +41,10 @@ class Transformer(keras.Model):
     check_hparams = staticmethod(transformer_sets.check_hparams)
 
     def __init__(self, spec: TextSpec, hparams: HParams, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.check_hparams(hparams)
-        self.spec, self.hparams = spec, hparams.copy()
+        super().__init__(spec, hparams, **kwargs)
 
-        def make(kind: type, name: str, *sizes: int) -> Any:
-            return kind(*sizes, hparams, name=name, dtype=self.dtype_policy)
+        def make(kind: type, name: str) -> Any:
+            return kind(hparams, name=name, dtype=self.dtype_policy)
 
         def stack(name: str, depth: int, *kinds: type) -> list[list[Any]]:
             return [
@@ -58,13 +57,7 @@ class Transformer(keras.Model):
             pre_norm = hparams.layer_preprocess_sequence == "n"
             return make(layers.LayerNorm, name) if pre_norm else None
 
-        tied = hparams.shared_embedding_and_softmax_weights
-        self.target_embedding = make(layers.Embedding, "embedding", spec.target_vocab_size)
-        self.source_embedding = (
-            self.target_embedding
-            if tied and spec.shared_vocab
-            else make(layers.Embedding, "source_embedding", spec.input_vocab_size)
-        )
+        self.add_embeddings(hparams.layer_prepostprocess_dropout)
         self.encoder = stack(
             "encoder", hparams.num_encoder_layers, layers.SelfAttention, layers.FeedForward
         )
@@ -77,11 +70,7 @@ class Transformer(keras.Model):
             layers.FeedForward,
         )
         self.decoder_norm = final_norm("decoder_norm")
-        self.softmax = (
-            self.target_embedding
-            if tied
-            else make(layers.Embedding, "softmax", spec.target_vocab_size)
-        )
+        self.add_softmax(hparams.hidden_size)
         self.built = True
 
     def call(self, x: dict[str, tf.Tensor], training: bool | None = None) -> tf.Tensor:
@@ -91,18 +80,17 @@ class Transformer(keras.Model):
         else:
             source = _Side.one_sentence_a_row(x["inputs"])
             target = _Side.one_sentence_a_row(x["decoder_inputs"])
-        rows, length = tf.shape(target.ids)[0], tf.shape(target.ids)[1]
-        past_visible = target.sees(target) & (tf.range(length)[:, None] >= tf.range(length))
+        columns = tf.range(tf.shape(target.ids)[1])
+        past_visible = target.sees(target) & (columns[:, None] >= columns)
         source_visible = target.sees(source)
 
         encoded = self._encode(source, training)
         hidden = self._embed(self.target_embedding, target, training)
         for self_attention, cross_attention, feed_forward in self.decoder:
             hidden = self_attention(hidden, past_visible, training=training)
-            memory = cross_attention.remember(encoded, rows)
-            hidden = cross_attention(hidden, memory, source_visible, training=training)
+            hidden = cross_attention(hidden, encoded, source_visible, training=training)
             hidden = feed_forward(hidden, training=training)
-        return self._logits(hidden, rows, length)
+        return self._logits(hidden, target.ids)
 
     def start_decoding(self, inputs: tf.Tensor) -> tuple[Any, Any]:
         """Return the source as each layer reads it, and an empty cache of past keys and values."""
@@ -120,7 +108,7 @@ class Transformer(keras.Model):
         """Score the token after `ids`, [sentences, beams], which stand at `position`."""
         memories, source_visible = memory
         timing = layers.timing_signal(position[None], self.hparams.hidden_size)
-        hidden = self.target_embedding(ids, tf.zeros_like(ids), timing, training=False)
+        hidden = self.target_embedding(tf.reshape(ids, [-1]), timing, training=False)
         new_cache = []
         for block, layer_memory, past in zip(self.decoder, memories, cache, strict=True):
             self_attention, cross_attention, feed_forward = block
@@ -129,11 +117,12 @@ class Transformer(keras.Model):
             hidden = cross_attention(hidden, layer_memory, source_visible, training=False)
             hidden = feed_forward(hidden, training=False)
             new_cache.append(past)
-        return self._logits(hidden, tf.shape(ids)[0], tf.shape(ids)[1]), new_cache
+        return self._logits(hidden, ids), new_cache
 
-    def _embed(self, embedding: layers.Embedding, side: _Side, training: bool | None) -> tf.Tensor:
+    def _embed(self, embedding: Embedding, side: _Side, training: bool | None) -> tf.Tensor:
         timing = layers.timing_signal(tf.range(tf.shape(side.ids)[1]), self.hparams.hidden_size)
-        return embedding(side.ids, side.positions, timing, training=training)
+        offsets = tf.gather(timing, tf.reshape(side.positions, [-1]))
+        return embedding(tf.reshape(side.ids, [-1]), offsets, training=training)
 
     def _encode(self, source: _Side, training: bool | None) -> tf.Tensor:
         visible = source.sees(source)
@@ -143,19 +132,5 @@ class Transformer(keras.Model):
             hidden = feed_forward(hidden, training=training)
         return self.encoder_norm(hidden) if self.encoder_norm else hidden
 
-    def _logits(self, hidden: tf.Tensor, rows: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-        logits = self.softmax.logits(self.decoder_norm(hidden) if self.decoder_norm else hidden)
-        return tf.reshape(logits, [rows, length, self.spec.target_vocab_size])
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "dtype": self.dtype_policy.name,
-            "spec": dataclasses.asdict(self.spec),
-            "hparams": self.hparams.values(),
-        }
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Transformer":
-        objects = {"spec": TextSpec(**config["spec"]), "hparams": HParams(**config["hparams"])}
-        return cls(**{**config, **objects})
+    def _logits(self, hidden: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+        return self.logits(self.decoder_norm(hidden) if self.decoder_norm else hidden, ids)

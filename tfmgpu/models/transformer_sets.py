@@ -126,12 +126,7 @@ def suggest_recipe(target_tokens: int) -> Recipe:
 
 def check_hparams(hparams: HParams) -> None:
     """Refuse values that do not make a Transformer."""
-    missing = [name for name in _BASE if name not in hparams]
-    if missing:
-        raise Error(
-            f"These hparams lack {missing[0]}, which the transformer needs. "
-            "Use a set built on transformer_base, or choose their own model with --model."
-        )
+    common_hparams.require_names(hparams, _BASE, "transformer_base")
     sizes = ("num_hidden_layers", "hidden_size", "filter_size", "num_heads")
     common_hparams.require_ints(hparams, sizes, 1)
     common_hparams.require_ints(hparams, ("num_encoder_layers", "num_decoder_layers"), 0)

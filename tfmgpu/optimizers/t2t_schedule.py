@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfmgpu.errors import Error, unknown_name
 
-_FACTORS: dict[str, Callable[[tf.Tensor, "FactorSchedule"], Any]] = {
+_FACTORS: dict[str, Callable[[tf.Tensor, Any], Any]] = {
     "constant": lambda step, s: s.constant,
     "linear_warmup": lambda step, s: (
         tf.minimum(1.0, step / s.warmup_steps) if s.warmup_steps else 1

@@ -1,19 +1,18 @@
 """The training loop: the step that `model.fit` uses, with logs, evaluation and checkpoints."""
 
-import collections
 import contextlib
 import itertools
 import math
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tfmgpu.data import TextSpec
+from tfmgpu.data import Problem, TextSpec
 from tfmgpu.errors import Error
 from tfmgpu.log import log
 from tfmgpu.models.build import make_model
@@ -60,7 +59,6 @@ class Loop:
             plan.hparams.max_length,
             translation.decode_settings(_BLEU_SEARCH),
         )
-        self.counts: collections.deque[dict[str, int]] = collections.deque()
         self.logs: dict[str, Any] = {}  # Keras's running means, since its metrics were reset.
         self.steps_in_logs = 0
         self.means: dict[str, float] = {}  # Those of the last line of the log.
@@ -82,17 +80,17 @@ class Loop:
 
     def _train(self, deadline: float, signals: list[int], display: ProgressDisplay) -> None:
         position, strategy = self.position, self.model.distribute_strategy
-        batches = self.plan.batches("train", position.step).map(self._counted)
+        batches, next_counts = _counted(
+            self.plan.batches("train", position.step), self.plan.problem
+        )
         iterator = iter(strategy.experimental_distribute_dataset(batches))
         self.model.make_train_function()
         self.model.stop_training = False
         self.callbacks.on_train_begin()
         self.callbacks.on_epoch_begin(position.step // self.eval_every)
         while True:
-            self._step(iterator, display)
+            self._step(iterator, next_counts, display)
             step, reason = position.step, self._reason_to_stop(deadline)
-            if step == self.last_step:
-                strategy.synchronize(self.model)
             if step % self.options.log_every == 0 or reason:
                 self._log_training()
             if step % self.eval_every == 0 or reason:
@@ -111,18 +109,9 @@ class Loop:
                 self.callbacks.on_train_end(self.means)
                 return
 
-    def _counted(self, *batch: Any) -> Any:
-        """Note a batch's totals on its way to the devices, so that none need be fetched back."""
-        counts = self.plan.problem.count(batch)
-
-        def note(*values: Any) -> bool:
-            self.counts.append(dict(zip(counts, map(int, values), strict=True)))
-            return True
-
-        with tf.control_dependencies([tf.numpy_function(note, list(counts.values()), tf.bool)]):
-            return tf.nest.map_structure(tf.identity, batch)
-
-    def _step(self, iterator: Any, display: ProgressDisplay) -> None:
+    def _step(
+        self, iterator: Any, next_counts: Callable[[], Any], display: ProgressDisplay
+    ) -> None:
         position, started = self.position, time.monotonic()
         batch = position.step % self.eval_every
         self.callbacks.on_train_batch_begin(batch)
@@ -133,13 +122,12 @@ class Loop:
         loss = float(self.logs["loss"])
         if not math.isfinite(loss):
             raise self._diverged(f"The loss is {loss}")
-        counts = self.counts.popleft()
+        counts = {name: int(count) for name, count in next_counts().items()}
         position.totals = {name: position.totals.get(name, 0) + n for name, n in counts.items()}
         self.callbacks.on_train_batch_end(batch, self.logs)
         display.count(position.step, counts["tokens"], time.monotonic() - started)
         if display.due(position.step):
             display.show(position.step, loss)
-            self._collect_logs()
 
     def _reason_to_stop(self, deadline: float) -> str | None:
         patience = self.options.patience
@@ -154,9 +142,8 @@ class Loop:
     def _collect_logs(self) -> None:
         """Move Keras's running means into the position, where evaluation cannot reset them."""
         sums, steps = self.position.unlogged_sums, self.steps_in_logs
-        for name, mean in self.logs.items() if steps else ():
-            if name != "gradient_norm":
-                sums[name] = sums.get(name, 0.0) + float(mean) * steps
+        for name, mean in self.model.get_metrics_result().items() if steps else ():
+            sums[name] = sums.get(name, 0.0) + float(mean) * steps
         self.position.unlogged_steps += steps
         self.steps_in_logs = 0
         self.model.reset_metrics()
@@ -227,6 +214,21 @@ class Loop:
             f"{what} at step {self.position.step}, so training has stopped. {kept} Try again "
             "with a lower learning_rate_constant, or with clip_grad_norm=1, in --hparams."
         )
+
+
+def _counted(
+    batches: tf.data.Dataset, problem: Problem
+) -> tuple[tf.data.Dataset, Callable[[], Any]]:
+    """Queue each batch's totals on its way to the devices, so that none need be fetched back."""
+    names = list(batches.map(lambda *batch: problem.count(batch)).element_spec)
+    with tf.device("CPU:0"):
+        queue = tf.queue.FIFOQueue(-1, [tf.int64] * len(names), names=names)
+
+    def note(*batch: Any) -> Any:
+        queue.enqueue(problem.count(batch))
+        return batch
+
+    return batches.map(note), queue.dequeue
 
 
 def publish(checkpoint: Checkpoint, plan: Plan, folder: RunFolder) -> None:

@@ -102,8 +102,9 @@ def make_plan(options: TrainOptions, folder: RunFolder, devices: list[str]) -> P
     tokens = data["splits"]["train"]["target_tokens"]
     recipe = suggest(tokens) if suggest else Recipe("", {}, epochs=20, min_steps=1000)
     if suggest and not (inherited or options.hparams_set or isinstance(options.hparams, HParams)):
+        recipe = recipe._replace(overrides=recipe.overrides | _without_outliers(problem, data_dir))
         hparams_set, hparams = _choose_hparams(options, model, None, recipe)
-        changes = ",".join(f"{name}={value}" for name, value in recipe.overrides.items())
+        changes = ",".join(f"{name}={hparams.get(name)}" for name in recipe.overrides)
         log.info(
             f"For {tokens:,} target tokens, chose --hparams_set={hparams_set}"
             + (f" with {changes}." if changes else ".")
@@ -161,6 +162,14 @@ def _choose_hparams(
     build.complete_hparams(model, hparams)
     build.check_hparams(model, hparams)
     return name, hparams
+
+
+def _without_outliers(problem: Text2TextProblem, data_dir: Path) -> dict[str, int]:
+    """Keep a few long pairs from widening every packed row, as attention costs its square."""
+    for length in (64, 128):
+        if (share := problem.share_longer_than(length, data_dir)) <= 0.002:
+            return {"max_length": length} if share else {}
+    return {}
 
 
 def _default_set(model: str) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 import keras
 
 from tfmgpu.devices import configure_from_flags
-from tfmgpu.devices.heap import keep_heap
 from tfmgpu.errors import Error
 from tfmgpu.files import explaining_os_errors
 from tfmgpu.log import log
@@ -39,7 +38,6 @@ def train_in_folder(
         raise Error("--output_dir is missing. Name a folder for the run.")
     folder = RunFolder(options.output_dir)
     devices = configure_from_flags(**options.given(DeviceOptions))
-    keep_heap()
     with explaining_os_errors(), folder.locked():
         plan = make_plan(options, folder, devices)
         keras.utils.set_random_seed(plan.record.random_seed)

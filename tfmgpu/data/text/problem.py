@@ -13,6 +13,7 @@ import tensorflow as tf
 from tfmgpu.data.problem import SPLITS, Problem, require_shards
 from tfmgpu.data.text import batches, datagen
 from tfmgpu.data.text.corpus import Corpus, Pair
+from tfmgpu.data.text.examples import read_classes
 from tfmgpu.data.text.recipe import VocabularyRecipe, read_tokens
 from tfmgpu.data.text.vocabulary import MAX_TOKENS, UNKNOWN_TOKEN, Vocabulary, load_vocabulary
 from tfmgpu.errors import Error, require_int, unknown_name
@@ -109,7 +110,7 @@ class Text2TextProblem(Problem):
                 with _seeded():
                     encoders = recipe.encoders(corpus)
                 datagen.write_data(folder, fingerprint, corpus, encoders, shards, self.max_tokens)
-            return folder.manifest()["summary"]
+            return self.summary(data_dir)
 
     def feature_encoders(self, data_dir: PathLike) -> dict[str, Vocabulary]:
         """Return the vocabularies of the generated data, under "inputs" and "targets"."""
@@ -166,6 +167,11 @@ class Text2TextProblem(Problem):
         if not size.packed and size.in_all <= size.per_device:
             return None
         return size.per_device // max(batches.plan_training(self._folder(data_dir), size).widths)
+
+    def share_longer_than(self, length: int, data_dir: PathLike) -> float:
+        """Return the share of the training pairs that `max_length=length` would drop."""
+        classes = read_classes(self._folder(data_dir))
+        return float(np.average(classes[:, :2].max(axis=1) > length, weights=classes[:, 2]))
 
     def count(self, batch: Any) -> dict[str, tf.Tensor]:
         """Return a batch's "examples" and "tokens": target tokens with EOS, without padding."""

@@ -4,7 +4,6 @@ Activations are matrices with one row a token, so that every projection is one p
 Only attention needs to know where rows of the batch begin, and it reads that off its mask.
 """
 
-import math
 from typing import Any
 
 import keras
@@ -12,21 +11,9 @@ import tensorflow as tf
 
 from tfmgpu.hparams import HParams
 from tfmgpu.models import kernels
+from tfmgpu.models.text_model import WithDropout
 
 KeysValues = tuple[tf.Tensor, tf.Tensor]  # Each is [rows, heads, length, depth].
-
-
-class _WithDropout(keras.layers.Layer):
-    """A layer with a random stream, which it leaves alone outside training."""
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.seeds = keras.random.SeedGenerator()
-        self.built = True  # Subclasses know their sizes, and make their weights at once.
-
-    def noise(self, rate: float, training: bool | None) -> tuple[tf.Tensor, float]:
-        """Return the seed and the rate for one use of dropout."""
-        return (self.seeds.next(), rate) if training and rate else (tf.zeros(2, tf.int32), 0.0)
 
 
 class LayerNorm(keras.layers.Layer):
@@ -43,32 +30,6 @@ class LayerNorm(keras.layers.Layer):
         return kernels.layer_norm(x, self.scale, self.bias, epsilon=self.epsilon)
 
 
-class Embedding(_WithDropout):
-    """Turns ids and positions into vectors, and vectors back into logits."""
-
-    def __init__(self, vocab_size: int, hparams: HParams, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.size = hparams.hidden_size
-        self.rate = hparams.layer_prepostprocess_dropout
-        initializer = keras.initializers.RandomNormal(stddev=self.size**-0.5)
-        self.table = self.add_weight(
-            (vocab_size, self.size), initializer, name="table", autocast=False
-        )
-
-    def call(
-        self, ids: tf.Tensor, positions: tf.Tensor, timing: tf.Tensor, training: bool | None = None
-    ) -> tf.Tensor:
-        """Embed `ids`, each with the row of `timing` that its position names."""
-        x = tf.gather(self.table.value, tf.reshape(ids, [-1])) * math.sqrt(self.size)
-        x = tf.cast(x + tf.gather(timing, tf.reshape(positions, [-1])), self.compute_dtype)
-        seed, rate = self.noise(self.rate, training)
-        return kernels.fused_dropout(x, seed, rate=rate) if rate else x
-
-    def logits(self, x: tf.Tensor) -> tf.Tensor:
-        """Score every id for each row of `x`."""
-        return tf.matmul(x, tf.cast(self.table.value, x.dtype), transpose_b=True)
-
-
 def timing_signal(positions: tf.Tensor, size: int) -> tf.Tensor:
     """Return a row for each position: sines, then cosines, of wavelengths up to 10,000 x 2 pi."""
     rates = 10_000.0 ** -tf.linspace(0.0, 1.0, size // 2)
@@ -76,7 +37,7 @@ def timing_signal(positions: tf.Tensor, size: int) -> tf.Tensor:
     return tf.concat([tf.sin(angles), tf.cos(angles)], -1)
 
 
-class _Sublayer(_WithDropout):
+class _Sublayer(WithDropout):
     """A residual branch, normalised before it or after the sum."""
 
     def __init__(self, hparams: HParams, **kwargs: Any) -> None:
@@ -184,7 +145,14 @@ class CrossAttention(_Attention):
         return keys, values
 
     def call(
-        self, x: tf.Tensor, memory: KeysValues, visible: tf.Tensor, training: bool | None = None
+        self,
+        x: tf.Tensor,
+        source: tf.Tensor | KeysValues,
+        visible: tf.Tensor,
+        training: bool | None = None,
     ) -> tf.Tensor:
-        (query,) = self.split_heads(self.project(self.branch(x), self.query), tf.shape(visible)[0])
+        """Attend to the encoded `source`, or to what `remember` has made of it."""
+        rows = tf.shape(visible)[0]
+        memory = source if isinstance(source, tuple) else self.remember(source, rows)
+        (query,) = self.split_heads(self.project(self.branch(x), self.query), rows)
         return self.join(x, self.attend(query, memory, visible, training), training)

@@ -1,0 +1,32 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+INSTALLED := $(VENV)/installed-$(EXTRAS)
+
+.PHONY: install demo test lint gpu-check
+
+install: $(INSTALLED)
+
+$(INSTALLED): setup.cfg pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+# The tests use logical CPU devices, also on a machine with GPUs.
+test: install
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+gpu-check: install
+	$(BIN)/tfmgpu devices
+	$(BIN)/python -m pytest -q -rs -m gpu

@@ -1,0 +1,93 @@
+import itertools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.models.tiny import PAIRS, padded, padded_batch, tiny_model
+from tfmgpu.models.search import beam_search
+
+
+def search(model, sources, **settings):
+    graph = tf.function(
+        lambda x: beam_search(model, x, **settings),
+        [tf.TensorSpec([None, None], tf.int32)],
+        autograph=False,
+    )
+    ids, scores = graph(padded(sources))
+    return [[i for i in row if i] for row in ids.numpy().tolist()], scores.numpy()
+
+
+class Table:
+    """A model without decoding hooks: logits by first source id, position and previous id."""
+
+    def __init__(self, seed):
+        self.logits = np.random.default_rng(seed).normal(0, 2, (5, 8, 5, 5)).astype("float32")
+
+    def __call__(self, x, training):
+        previous = x["decoder_inputs"]
+        zeros = tf.zeros_like(previous)
+        index = [x["inputs"][:, :1] + zeros, tf.range(tf.shape(previous)[1]) + zeros, previous]
+        return tf.gather_nd(self.logits, tf.stack(index, -1))
+
+    def log_probabilities(self, source, prefix):
+        row = self.logits[source[0], len(prefix), [1, *prefix][-1]]
+        return row - np.log(np.exp(row).sum())
+
+    def score(self, source, output, alpha):
+        ended = [*output, 1]
+        total = sum(self.log_probabilities(source, ended[:n])[i] for n, i in enumerate(ended))
+        return total / ((5 + len(ended)) / 6) ** alpha
+
+
+SOURCES = [[2, 1], [3, 4, 2, 1], [4, 2, 1]]
+
+
+@pytest.mark.parametrize(("seed", "alpha"), [(0, 0.0), (1, 0.6), (2, 3.0)])
+def test_a_wide_beam_finds_what_trying_everything_finds(seed, alpha):
+    table = Table(seed)
+    outputs, scores = search(table, SOURCES, beam_size=4 * 3**4, alpha=alpha, extra_length=1)
+    for source, output, score in zip(SOURCES, outputs, scores, strict=True):
+        lengths = range(len(source) + 1)
+        everything = [list(o) for n in lengths for o in itertools.product([2, 3, 4], repeat=n)]
+        best = max(everything, key=lambda o, source=source: table.score(source, o, alpha))
+        assert output == best
+        assert score == pytest.approx(table.score(source, best, alpha), abs=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_beam_of_one_is_greedy(seed):
+    table = Table(seed)
+    outputs, _ = search(table, SOURCES, beam_size=1, alpha=0.6, extra_length=3)
+    for source, output in zip(SOURCES, outputs, strict=True):
+        greedy = []
+        while len(greedy) < len(source) + 2:
+            if (token := table.log_probabilities(source, greedy)[1:].argmax() + 1) == 1:
+                break
+            greedy.append(token)
+        assert output == greedy
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("transformer", ""),
+        ("lstm_seq2seq", "num_hidden_layers=1"),
+        ("lstm_seq2seq_attention", "bidirectional_encoder=true"),
+    ],
+)
+def test_cached_search_scores_what_the_model_itself_scores(name, changes):
+    model, sources = tiny_model(name, changes), [source for source, _ in PAIRS]
+    outputs, scores = search(model, sources, beam_size=3, alpha=2.0, extra_length=3)
+    assert max(map(len, outputs)) > 2
+    x, y = padded_batch([(s, [*o, 1]) for s, o in zip(sources, outputs, strict=True)])
+    totals = -(tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x)).numpy() * (y > 0)).sum(1)
+    np.testing.assert_allclose(scores, totals / ((5 + (y > 0).sum(1)) / 6) ** 2, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["transformer", "lstm_seq2seq_attention"])
+def test_keras_can_load_a_saved_model(name, tmp_path):
+    model, (x, _) = tiny_model(name), padded_batch()
+    model.save(tmp_path / "model.keras")
+    np.testing.assert_array_equal(keras.models.load_model(tmp_path / "model.keras")(x), model(x))

@@ -1,0 +1,201 @@
+import json
+import math
+import shutil
+import signal
+
+import keras
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import tfmgpu
+from tests.training.runs import TINY, toy_flags, write_corpus
+from tfmgpu.training.folder import RunFolder
+
+STEPS = {
+    "train_steps": 30,
+    "log_every": 4,
+    "eval_every": 10,
+    "save_every": 5,
+    "keep_checkpoints": 2,
+}
+
+
+class Recorder(keras.callbacks.Callback):
+    def __init__(self, after_step=lambda model, step: None):
+        self.epochs, self.after_step = [], after_step
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.after_step(self.model, int(self.model.optimizer.iterations.numpy()))
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.epochs.append((epoch, logs["val_loss"]))
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    """An undisturbed run on two devices: its flags, the run, and what a callback saw."""
+    flags, recorder = (
+        toy_flags(tmp_path_factory.mktemp("first"), cpu_devices=2, **STEPS),
+        Recorder(),
+    )
+    return flags, tfmgpu.train(**flags, callbacks=[recorder]), recorder
+
+
+@pytest.fixture
+def again(first, tmp_path):
+    """The same flags, for a copy of that run."""
+    flags = first[0] | {"output_dir": tmp_path / "copy"}
+    shutil.copytree(first[1].output_dir, flags["output_dir"])
+    return flags
+
+
+def lines(run, split):
+    return [line for line in run.metrics if line["split"] == split]
+
+
+def assert_same_ending(first_dir, second_dir):
+    one, other = (RunFolder(path).checkpoints.latest() for path in (first_dir, second_dir))
+    assert one.position.step == other.position.step
+    for group in ("model", "optimizer"):
+        for name, array in one.groups[group].items():
+            np.testing.assert_array_equal(other.groups[group][name], array)
+
+
+def test_the_log_counts_what_the_dataset_holds(first):
+    _, run, _ = first
+    problem = tfmgpu.registry.problem("translate")
+    batches = problem.dataset("train", run.output_dir / "data", run.hparams, num_replicas=2)
+    targets = [y for _, y, _ in batches.take(30).as_numpy_iterator()]
+    train = lines(run, "train")
+    assert [line["step"] for line in train] == [4, 8, 12, 16, 20, 24, 28, 30]
+    for line in train:
+        seen = np.array(targets[: line["step"]])
+        assert (line["tokens"], line["examples"]) == ((seen > 0).sum(), (seen == 1).sum())
+        assert line["epoch"] == pytest.approx(line["examples"] / 600, rel=0.1)
+        assert line["devices"] == 2 and line["gradient_norm"] > 0 and 0 <= line["accuracy"] <= 1
+    assert train[1]["learning_rate"] == pytest.approx(0.01 * 8 / 20)
+    assert train[-1]["loss"] < 0.8 * train[0]["loss"]
+    assert (np.diff([line["wall_s"] for line in run.metrics]) >= 0).all()
+
+
+def test_callbacks_and_tensorboard_see_each_evaluation(first):
+    _, run, recorder = first
+    losses = [line["loss"] for line in lines(run, "dev")]
+    assert recorder.epochs == list(enumerate(losses))
+    events = EventAccumulator(str(run.output_dir / "tensorboard" / "dev")).Reload()
+    assert [event.step for event in events.Tensors("loss")] == [10, 20, 30]
+
+
+def test_an_interrupted_run_ends_as_an_undisturbed_one(first, tmp_path):
+    flags, undisturbed, _ = first
+    flags = flags | {"output_dir": tmp_path}
+    interrupt = Recorder(lambda model, step: step == 13 and signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        tfmgpu.train(**flags, callbacks=[interrupt])
+    assert RunFolder(tmp_path).checkpoints.steps() == [10, 13]
+    # What a later attempt might have left on being killed.
+    (tmp_path / "checkpoints" / "step-00000015.npz").write_bytes(b"PK\x03\x04 cut short")
+    with (tmp_path / "metrics.jsonl").open("a") as log:
+        log.write('{"split": "train", "step": 16}\n{"split": "tr')
+
+    resumed = tfmgpu.train(output_dir=tmp_path, cpu_devices=2, **STEPS)
+    assert_same_ending(undisturbed.output_dir, tmp_path)
+    for found, expected in zip(resumed.metrics, undisturbed.metrics, strict=True):
+        assert found | {"wall_s": 0} == pytest.approx(expected | {"wall_s": 0}, rel=1e-5)
+
+
+def test_the_best_weights_outlive_worse_ones_and_a_loss_that_is_not_finite(first, again):
+    def spoil(model, step):
+        table = model.weights[0]
+        if step in (40, 46):
+            table.assign(table * (-3.0 if step == 40 else math.nan))
+
+    with pytest.raises(tfmgpu.Error, match="loss is nan at step 47.*step 45 is kept"):
+        tfmgpu.train(**again | {"train_steps": 60, "cpu_devices": 1}, callbacks=[Recorder(spoil)])
+    assert RunFolder(again["output_dir"]).checkpoints.steps() == [30, 40, 45]
+    for checkpoint, is_best in ((None, True), ("best", True), (30, True), ("latest", False)):
+        weights = tfmgpu.load(again["output_dir"], checkpoint, devices=1).model.get_weights()
+        assert np.isfinite(weights[0]).all()
+        assert np.array_equal(weights[0], first[1].model.get_weights()[0]) == is_best
+
+
+def test_a_complete_run_is_left_alone(first, again, caplog):
+    assert tfmgpu.train(**again).metrics == first[1].metrics
+    assert "higher --train_steps" in caplog.text
+    assert "128 tokens per device, 256 in all" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hparams": TINY.replace("=32,f", "=64,f")}, "hidden_size from 32 to 64"),
+        ({"random_seed": 7}, "random_seed from 0 to 7"),
+        ({"vocab_type": "subword"}, "--init_from"),
+        ({"train_step": 3}, "Did you mean train_steps"),
+    ],
+)
+def test_a_change_that_would_spoil_the_run_is_refused_and_touches_nothing(again, changes, message):
+    def contents():
+        files = (f for f in again["output_dir"].rglob("[!.]*") if f.is_file())
+        return {file: file.read_bytes() for file in files}
+
+    before = contents()
+    with pytest.raises(tfmgpu.Error, match=message):
+        tfmgpu.train(**again | changes)
+    assert contents() == before
+
+
+def test_a_folder_in_use_is_refused(again):
+    with RunFolder(again["output_dir"]).locked(), pytest.raises(tfmgpu.Error, match="Another"):
+        tfmgpu.train(**again)
+
+
+def test_a_later_format_is_refused(again):
+    file = again["output_dir"] / "run.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
+    with pytest.raises(tfmgpu.Error, match="Upgrade tfmgpu"):
+        tfmgpu.load(again["output_dir"])
+
+
+def test_fine_tuning_starts_from_the_weights_and_patience_ends_it(first, tmp_path):
+    parent = first[1]
+    run = tfmgpu.train(
+        problem="translate",
+        train=write_corpus(tmp_path, "more", 100, seed=5),
+        dev=first[0]["dev"],
+        init_from=parent.output_dir,
+        hparams={"learning_rate_constant": 0.0, "pack_sequences": False},
+        epochs=50,
+        eval_every=1,
+        patience=2,
+        cpu_devices=1,
+        output_dir=tmp_path / "run",
+    )
+    best = min(line["loss"] for line in lines(parent, "dev"))
+    assert [line["loss"] for line in lines(run, "dev")] == pytest.approx([best] * 3, rel=1e-4)
+
+
+def test_a_global_batch_trains_alike_on_any_devices(tmp_path):
+    plain = "layer_prepostprocess_dropout=0,attention_dropout=0,relu_dropout=0,optimizer=sgd"
+    flags = toy_flags(tmp_path, train_steps=3, log_every=1, cpu_devices=1)
+    flags["hparams"] += f",{plain},global_batch_size=384"
+    accumulated = tfmgpu.train(**flags)
+    spread = tfmgpu.train(**flags | {"cpu_devices": 3, "output_dir": tmp_path / "three"})
+    for name in ("tokens", "loss", "gradient_norm"):
+        found, expected = (
+            [line[name] for line in lines(r, "train")] for r in (spread, accumulated)
+        )
+        assert found == pytest.approx(expected, rel=1e-4)
+
+
+def test_periodic_averaging_resumes_between_two_averagings(tmp_path):
+    flags = toy_flags(tmp_path, cpu_devices=2, strategy="periodic", averaging_frequency=4)
+    flags |= {"model": "lstm_seq2seq", "hparams_set": None, "train_steps": 10}
+    flags["hparams"] = "hidden_size=8,num_hidden_layers=1,batch_size=64,precision=float32"
+    tfmgpu.train(**flags)
+    parts = flags | {"output_dir": tmp_path / "parts"}
+    stopped = tfmgpu.train(**parts, max_time="0.001s")
+    assert stopped.metrics[-1]["step"] == 1
+    tfmgpu.train(**parts)
+    assert_same_ending(flags["output_dir"], parts["output_dir"])

@@ -1,0 +1,105 @@
+"""What the built-in text models share: their embeddings, and how they are saved."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+
+from tfmgpu.data import TextSpec
+from tfmgpu.hparams import HParams
+from tfmgpu.models import kernels
+
+
+class WithDropout(keras.layers.Layer):
+    """A layer with a random stream, which it leaves alone outside training."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.seeds = keras.random.SeedGenerator()
+        self.built = True  # Subclasses know their sizes, and make their weights at once.
+
+    def noise(self, rate: float, training: bool | None) -> tuple[tf.Tensor, float]:
+        """Return the seed and the rate for one use of dropout."""
+        return (self.seeds.next(), rate) if training and rate else (tf.zeros(2, tf.int32), 0.0)
+
+    def drop(self, x: tf.Tensor, rate: float, training: bool | None) -> tf.Tensor:
+        seed, rate = self.noise(rate, training)
+        return kernels.fused_dropout(x, seed, rate=rate) if rate else x
+
+
+class Embedding(WithDropout):
+    """Turns ids into vectors, adding `offsets`; in `reverse`, a matrix of vectors into logits."""
+
+    def __init__(self, vocab_size: int, size: int, rate: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.size, self.rate = size, rate
+        initializer = keras.initializers.RandomNormal(stddev=size**-0.5)
+        self.table = self.add_weight((vocab_size, size), initializer, name="table", autocast=False)
+
+    def call(
+        self,
+        x: tf.Tensor,
+        offsets: tf.Tensor | None = None,
+        reverse: bool = False,
+        training: bool | None = None,
+    ) -> tf.Tensor:
+        if reverse:
+            return tf.matmul(x, tf.cast(self.table.value, x.dtype), transpose_b=True)
+        vectors = tf.cast(tf.gather(self.table.value, x) * math.sqrt(self.size), self.compute_dtype)
+        return self.drop(vectors if offsets is None else vectors + offsets, self.rate, training)
+
+
+class TextModel(keras.Model):
+    """A model from ids to logits, [rows, length, vocabulary], made from a spec and hparams."""
+
+    calls_layers_in_order = True
+
+    def __init__(self, spec: TextSpec, hparams: HParams, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.check_hparams(hparams)
+        self.spec, self.hparams = spec, hparams.copy()
+
+    @staticmethod
+    def check_hparams(hparams: HParams) -> None:
+        """Refuse values that do not make this model."""
+
+    def add_embeddings(self, rate: float) -> None:
+        """Make `source_embedding` and `target_embedding`, which are one layer if they are tied."""
+        spec, size = self.spec, self.hparams.hidden_size
+        self.target_embedding = self._table("embedding", spec.target_vocab_size, size, rate)
+        self.source_embedding = (
+            self.target_embedding
+            if self.hparams.shared_embedding_and_softmax_weights and spec.shared_vocab
+            else self._table("source_embedding", spec.input_vocab_size, size, rate)
+        )
+
+    def add_softmax(self, size: int) -> None:
+        """Make the layer that `logits` uses, for vectors of `size`."""
+        self.softmax = (
+            self.target_embedding
+            if self.hparams.shared_embedding_and_softmax_weights
+            else self._table("softmax", self.spec.target_vocab_size, size, rate=0.0)
+        )
+
+    def logits(self, hidden: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+        """Score every token of the vocabulary, for each position of `ids`."""
+        logits = self.softmax(tf.reshape(hidden, [-1, hidden.shape[-1]]), reverse=True)
+        return tf.reshape(logits, [tf.shape(ids)[0], tf.shape(ids)[1], logits.shape[-1]])
+
+    def _table(self, name: str, vocab_size: int, size: int, rate: float) -> Embedding:
+        return Embedding(vocab_size, size, rate, name=name, dtype=self.dtype_policy)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "dtype": self.dtype_policy.name,
+            "spec": dataclasses.asdict(self.spec),
+            "hparams": self.hparams.values(),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        objects = {"spec": TextSpec(**config["spec"]), "hparams": HParams(**config["hparams"])}
+        return cls(**{**config, **objects})
