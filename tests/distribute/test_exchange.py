@@ -1,0 +1,109 @@
+"""Sums over devices: by copying, and packed as for NCCL."""
+
+import threading
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfmgpu
+from tests.distribute.reference import (
+    assert_close,
+    create,
+    fit,
+    mlp,
+    regression,
+    sentences,
+    transfers,
+)
+from tfmgpu.distribute import exchange
+
+CPUS = tuple(f"/device:CPU:{index}" for index in range(3))
+
+
+def add_without_nccl(tensors, devices):
+    return [tf.add_n(tensors) for _ in devices]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("dtype", "error"), [(None, 1e-6), ("bfloat16", 2e-2), ("float16", 2e-3)])
+def test_sums_far_outside_float16s_range(packed, dtype, error, monkeypatch):
+    monkeypatch.setattr(exchange, "nccl_sum", add_without_nccl)
+    link = exchange.Exchange(CPUS, dtype)
+    link.uses_nccl = packed
+    random = np.random.default_rng(0)
+    shapes = {1e9: (2, 3), 1e-12: (4,), 0.0: ()}
+    parts = [
+        [np.float32(size * (1 + random.random(s))) for size, s in shapes.items()] for _ in CPUS
+    ]
+
+    @tf.function
+    def add():
+        values = {r: [None, *map(tf.constant, part)] for r, part in enumerate(parts)}
+        return link.sum(values, range(3), compress=True)
+
+    sums = add()
+    assert sums[0][0] is None
+    for position, column in enumerate(zip(*parts, strict=True), start=1):
+        np.testing.assert_allclose(sums[0][position], sum(column), rtol=error)
+        np.testing.assert_array_equal(sums[2][position], sums[0][position])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_gradients_travel_in_16_bits(dtype):
+    x, y = regression(10)
+    model, reference = create(mlp, tfmgpu.MirroredStrategy(2, gradient_dtype=dtype)), create(mlp)
+    assert transfers(lambda: fit(model, x, y)).count(tf.as_dtype(dtype)) >= 2 * len(model.weights)
+    fit(reference, x, y)
+    assert_close(model.get_weights(), reference.get_weights(), 2e-3)
+
+
+@pytest.mark.parametrize(("table_rows", "form"), [(1000, tf.IndexedSlices), (4, tf.Tensor)])
+def test_slices_travel_in_the_smaller_form(table_rows, form):
+    slices = tf.IndexedSlices(tf.ones([6, 2]), tf.range(6) % 4, tf.constant([table_rows, 2]))
+    (total,) = exchange.Exchange(CPUS, None).sum({0: [slices], 1: [slices]}, range(3))[2]
+    assert isinstance(total, form)
+    np.testing.assert_array_equal(tf.convert_to_tensor(total), 2 * tf.convert_to_tensor(slices))
+
+
+def test_the_form_of_slices_is_chosen_for_each_batch():
+    def build():
+        model = keras.Sequential([keras.Input((5,), dtype="int32"), keras.layers.Embedding(20, 3)])
+        model.compile(keras.optimizers.SGD(momentum=0.5), "sparse_categorical_crossentropy")
+        return model
+
+    ids, tags = sentences(30)
+    model, reference = create(build, tfmgpu.MirroredStrategy(2)), create(build)
+    for rows in (30, 2, 20):
+        for each in (model, reference):
+            each.train_on_batch(ids[:rows], tags[:rows])
+    assert_close(model.get_weights(), reference.get_weights())
+
+
+def test_the_nccl_probe_falls_back_aloud(monkeypatch, caplog):
+    probe, release = exchange.nccl_works.__wrapped__, threading.Event()
+    assert not probe(CPUS)  # There is no NCCL kernel for CPUs.
+    assert "NCCL failed" in caplog.text
+    monkeypatch.setattr(exchange, "nccl_sum", lambda tensors, devices: tensors)
+    assert not probe(CPUS)
+    assert "wrong sum" in caplog.text
+    monkeypatch.setattr(exchange, "nccl_sum", add_without_nccl)
+    assert probe(CPUS)
+    monkeypatch.setattr(exchange, "nccl_sum", lambda tensors, devices: release.wait() and tensors)
+    monkeypatch.setattr(exchange, "NCCL_PROBE_SECONDS", 0.1)
+    assert not probe(CPUS)
+    release.set()
+    assert "did not answer" in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(len(tf.config.list_physical_devices("GPU")) < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_real_gpus_give_one_devices_weights(jit_compile, dtype):
+    x, y = regression(21)
+    strategy = tfmgpu.MirroredStrategy(2, jit_compile=jit_compile, gradient_dtype=dtype)
+    model, reference = create(mlp, strategy), create(mlp)
+    assert_close(fit(model, x, y), fit(reference, x, y), 2e-3)  # TensorFloat-32 rounds coarsely.
+    assert_close(model.get_weights(), reference.get_weights(), 2e-3)

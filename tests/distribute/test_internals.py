@@ -1,0 +1,59 @@
+"""The private names of Keras and TensorFlow that the strategies rely on are still there."""
+
+import inspect
+
+import keras
+import pytest
+import tensorflow as tf
+
+import tfmgpu
+from tests.distribute.reference import assert_close, create, fit, mlp, regression
+from tfmgpu.distribute import keras_internals, tf_internals
+
+
+@pytest.mark.parametrize("hook", keras_internals._HOOKS, ids=lambda hook: hook[1])
+def test_keras_still_has_what_is_hooked(hook):
+    owner, name, replacement = hook
+    assert hasattr(owner, name), f"Keras has moved {name}: update keras_internals.py."
+    ours = list(inspect.signature(replacement).parameters.values())[1:]
+    if all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in ours):
+        assert len(ours) == len(inspect.signature(getattr(owner, name)).parameters), name
+
+
+@pytest.mark.parametrize("ours", [tf_internals.Extended, tf_internals.AveragedVariable])
+def test_tensorflow_still_has_what_is_overridden(ours):
+    added = {"_confined", "_own_values", "_reads_as_mean", "_mean", "_abc_impl"}
+    overridden = {name for name in vars(ours) if name.startswith("_") and not name.endswith("__")}
+    missing = [name for name in overridden - added if not hasattr(ours.__base__, name)]
+    assert not missing, f"TensorFlow has moved {missing}: update tf_internals.py."
+
+
+def test_private_attributes_are_still_there():
+    strategy = tfmgpu.MirroredStrategy(2)
+    model = create(lambda: mlp(keras.layers.BatchNormalization()), strategy)
+    dataset = strategy.distribute_datasets_from_function(lambda _: tf.data.Dataset.range(4))
+    used = [
+        (model, "_flatten_layers _seed_generators _distribute_strategy _symbolic_build _losses"),
+        (model, "_trainable_variables _call_has_training_arg _compute_loss _loss_tracker"),
+        (model.layers[1], "_reduction_axes"),
+        (model.optimizer, "_distribution_strategy _variables"),
+        (model.weights[0], "_value _initialize"),
+        (model.weights[0].value, "_values"),
+        (strategy.extended, "_devices _call_for_each_replica _container_strategy"),
+        (tf.distribute.MirroredStrategy, "_collective_key_base"),
+        (tf.distribute.ReplicaContext, "_replica_id"),
+        (tf.Graph, "_distribution_strategy_stack _variable_creator_stack"),
+        (dataset, "_enable_get_next_as_optional"),
+    ]
+    missing = [name for owner, names in used for name in names.split() if not hasattr(owner, name)]
+    assert not missing, f"A release has moved {missing}: update tfmgpu/distribute/*_internals.py."
+
+
+def test_tensorflows_own_strategy_is_untouched():
+    tfmgpu.MirroredStrategy(2)
+    stock = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
+    model, reference = create(mlp, stock), create(mlp)
+    x, y = regression(20)
+    assert_close(fit(model, x, y), fit(reference, x, y))
+    assert inspect.isfunction(model.train_function)
+    assert inspect.isfunction(reference.train_function)

@@ -1,0 +1,7 @@
+"""Model parallelism: consecutive layers on consecutive devices."""
+
+from tfmgpu.distribute.split.estimate import MemoryEstimate, estimate_memory
+from tfmgpu.distribute.split.on_device import OnDevice
+from tfmgpu.distribute.split.strategy import LayerSplitStrategy
+
+__all__ = ["LayerSplitStrategy", "MemoryEstimate", "OnDevice", "estimate_memory"]

@@ -1,0 +1,61 @@
+"""How many bytes the tensors of a traced graph will take."""
+
+import math
+from collections.abc import Iterable
+
+import keras
+import tensorflow as tf
+
+from tfmgpu.distribute.split import private
+from tfmgpu.optimizers.flow import LOOPS
+
+READS_SHAPE = frozenset(
+    ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
+    + ("TensorListLength", "TensorListElementShape")
+)
+_VIEWS = frozenset(("Identity", "Reshape", "ExpandDims", "Squeeze", "StopGradient", "EnsureShape"))
+_CUDNN_VALUES_PER_OUTPUT = 5  # An LSTM keeps its four gates and its cell.
+
+
+def of_variable(variable: keras.Variable) -> int:
+    """Return a variable's size."""
+    return math.prod(variable.shape) * tf.as_dtype(variable.dtype).size
+
+
+def of_tensor(tensor: tf.Tensor, unknown_axis: int) -> int:
+    """Return an array's size, or 0 for a list or a handle, whose contents count elsewhere."""
+    if tensor.shape.rank is None or tensor.dtype in (tf.variant, tf.resource, tf.string):
+        return 0
+    return math.prod(unknown_axis if n is None else n for n in tensor.shape) * tensor.dtype.size
+
+
+def storage(tensor: tf.Tensor) -> tf.Tensor | None:
+    """Return the tensor whose memory this one shares, or None for a variable or a constant."""
+    while tensor.op.type in _VIEWS or tensor.op.type == "IdentityN":
+        tensor = tensor.op.inputs[tensor.value_index]
+    return None if tensor.op.type in ("ReadVariableOp", "Const") else tensor
+
+
+def kept_inside(op: tf.Operation, unknown_axis: int) -> int:
+    """Return what a loop or a cuDNN layer stores for its gradient, once that has been made."""
+    if op.type.startswith("CudnnRNN"):
+        return _CUDNN_VALUES_PER_OUTPUT * of_tensor(op.outputs[0], unknown_axis)
+    if op.type not in LOOPS:
+        return 0
+    stored = [
+        storage(inner.inputs[1])
+        for body in private.inner_graphs(op)
+        for inner in body.get_operations()
+        if inner.type == "TensorListPushBack"
+    ]
+    distinct = {tensor.ref(): tensor for tensor in stored if tensor is not None}
+    limit = tf.get_static_value(op.inputs[1])
+    iterations = int(limit) if limit is not None and limit >= 0 else unknown_axis
+    return iterations * sum(of_tensor(tensor, unknown_axis) for tensor in distinct.values())
+
+
+def longest_axis(ops: Iterable[tf.Operation]) -> int:
+    """Return a stand-in for unknown sizes and loop counts: the batch's longest leading axis."""
+    shapes = [op.outputs[0].shape for op in ops if op.type == "Placeholder"]
+    inputs = [shape for shape in shapes if shape.rank]  # Handles of variables are scalars.
+    return max((shape[min(shape.rank, 2) - 1] or 1 for shape in inputs), default=1)
