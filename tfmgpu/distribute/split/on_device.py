@@ -1,20 +1,18 @@
 """Placing a layer by hand."""
 
 import contextlib
-import inspect
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tfmgpu.devices import settings
+from tfmgpu.devices import training_devices
 from tfmgpu.devices.selection import local_name
-from tfmgpu.errors import Error
+from tfmgpu.errors import Error, require_int
 from tfmgpu.log import log
 from tfmgpu.optimizers import internals
-
-_loading = 0  # How many wrappers are being made from their configs.
 
 
 @keras.saving.register_keras_serializable(package="tfmgpu")
@@ -32,46 +30,50 @@ class OnDevice(keras.layers.Layer):
     def __init__(self, layer: keras.Layer, device: str | int, **kwargs: Any) -> None:
         if not isinstance(layer, keras.Layer):
             raise Error(f"OnDevice wraps a Keras layer: OnDevice(layer, device). Got {layer!r}.")
-        stand_in = kwargs.pop("_stand_in", False)
-        kwargs.setdefault("dtype", layer.dtype_policy)
-        super().__init__(**kwargs | {"autocast": False})
+
+        # Keras reads off the signature which masks and flags to pass.
+        @functools.wraps(layer.call)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self._there():
+                return layer(*args, **kwargs)
+
+        vars(self)["call"] = call
+        super().__init__(**{"dtype": layer.dtype_policy, **kwargs, "autocast": False})
         self.layer = layer
-        self.wanted_device, self.device = _resolve(device, stand_in)
-        self.supports_masking = layer.supports_masking
+        self.device = self._saved_device = _checked(device)
+        self.supports_masking = True
         self.supports_jit = False  # XLA would put the whole model on one device.
-        self._convert_input_args = False
-        self._allow_non_tensor_positional_args = True
-        self._takes = set(inspect.signature(layer.call).parameters)
         self._bring_weights()
 
-    def build(self, *args: Any, **kwargs: Any) -> None:
-        """Do nothing: the wrapped layer is built by its first call."""
-
-    def call(self, *args: Any, **kwargs: Any) -> Any:
-        with self._here():
-            return self.layer(*args, **kwargs)
+    def build(self, input_shape: Any) -> None:
+        """Leave the wrapped layer to its first call, which has all the shapes that it needs."""
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        with self._here():
-            return self.layer(*args, **kwargs)
+        return self.call(*args, **kwargs)
 
-    def compute_output_shape(self, *args: Any, **kwargs: Any) -> Any:
-        return self.layer.compute_output_shape(*args, **kwargs)
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        layer = self.layer
+        return layer.compute_mask(inputs, previous_mask) if layer.supports_masking else None
 
     def get_config(self) -> dict[str, Any]:
         layer = keras.saving.serialize_keras_object(self.layer)
-        return super().get_config() | {"layer": layer, "device": self.wanted_device}
+        return super().get_config() | {"layer": layer, "device": self._saved_device}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "OnDevice":
-        with tf.device(_resolve(config["device"], stand_in=True)[1]):
+        device = _stand_in(config["device"])
+        with tf.device(device):
             layer = keras.saving.deserialize_keras_object(config["layer"])
-        return cls(**config | {"layer": layer}, _stand_in=True)
+        wrapper = cls(**config | {"layer": layer, "device": device})
+        wrapper._saved_device = config["device"]
+        return wrapper
 
     @contextlib.contextmanager
-    def _here(self) -> Iterator[None]:
+    def _there(self) -> Iterator[None]:
         was_built = self.layer.built
-        with tf.device(self.device):
+        # Under data parallelism every device has its own copy of every layer.
+        is_copied = tf.distribute.get_strategy().num_replicas_in_sync > 1
+        with contextlib.nullcontext() if is_copied else tf.device(self.device):
             yield
         if not was_built:
             self._bring_weights()
@@ -79,3 +81,21 @@ class OnDevice(keras.layers.Layer):
     def _bring_weights(self) -> None:
         for variable in self.layer.variables:
             internals.move(variable, self.device)
+
+
+def _checked(device: Any) -> str:
+    if isinstance(device, str) or local_name(device):
+        return training_devices([device])[0]
+    require_int("device", device, minimum=0)
+    return training_devices(device + 1)[device]
+
+
+@functools.cache
+def _stand_in(device: str) -> str:
+    """Return the device itself if this machine has it, else one of those that it has."""
+    with contextlib.suppress(Error):
+        return _checked(device)
+    present = training_devices()
+    other = present[int(device.rpartition(":")[2]) % len(present)]
+    log.info(f"There is no {device} here, so the layers that were saved on it go to {other}.")
+    return other

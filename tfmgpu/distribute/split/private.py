@@ -62,6 +62,13 @@ def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
     op._add_control_input(earlier)
 
 
+def create_op(like: tf.Operation, inputs: list[tf.Tensor], name: str) -> tf.Operation:
+    """Return a new op with the type and the attributes of another, but none of its ties."""
+    attrs = {key: value for key, value in like.node_def.attr.items() if key != "_class"}
+    dtypes = [output.dtype for output in like.outputs]
+    return like.graph._create_op_internal(like.type, inputs, dtypes, name=name, attrs=attrs)
+
+
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     """Return the layers directly inside a layer or a model."""
     return layer._flatten_layers(include_self=False, recursive=False)

@@ -1,38 +1,59 @@
-"""Edits to a traced step that change when its ops run, and nothing else."""
+"""The order in which the stages work on micro-batches."""
 
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from tfmgpu.distribute.split import private, sizes
-from tfmgpu.distribute.split.calls import Call
-from tfmgpu.distribute.split.partition import segment_length
-from tfmgpu.optimizers import internals
 
-Ops = Sequence[tf.Operation]
-_ONLY_READ = ("ReadVariableOp", "ResourceGather", "VariableShape", "Assert", "CudnnRNN")
+Stage = tuple[str, int]  # A device, and after how many hops the data gets there.
 
 
-def take_turns(micro_batches: Sequence[Ops]) -> None:
+class Sweep(NamedTuple):
+    """One micro-batch's forward or backward pass."""
+
+    ops: Sequence[tf.Operation]
+    results: Sequence[tf.Tensor]
+
+
+def take_turns(sweeps: Sequence[Sweep]) -> None:
     """Make each stage finish one micro-batch before it starts the next.
 
-    Left alone, a device would work on all at once, and the next would wait as long as without.
+    Left alone, a device works on all of them at once, and the next waits as long as ever.
     """
-    for earlier, later in itertools.pairwise(map(_stages, micro_batches)):
-        finished = collections.defaultdict(dict)
-        for op, stage in earlier.items():
-            for tensor in filter(_is_array, op.inputs):
-                if earlier.get(tensor.op, stage) != stage:
-                    finished[earlier[tensor.op]][tensor.op] = None
-            if not any(tensor.consumers() for tensor in op.outputs):
-                continue
-        gates = {}
-        for stage, ops in finished.items():
-            with tf.device(stage[0]), tf.control_dependencies(list(ops)):
-                gates[stage] = tf.no_op("turn")
+    staged = [(_stages(sweep.ops), sweep.results) for sweep in sweeps]
+    for (earlier, results), (later, _) in itertools.pairwise(staged):
+        leaving = [t for op in earlier for t in _arrivals(op, earlier)] + list(results)
+        last_ops = collections.defaultdict(list)
+        for op in dict.fromkeys(tensor.op for tensor in leaving if tensor.op in earlier):
+            last_ops[earlier[op]].append(op)
+        turns = {}
+        for (device, hops), ops in last_ops.items():
+            with tf.device(device), tf.control_dependencies(ops):
+                turns[device, hops] = tf.no_op("turn")
         for op, stage in later.items():
-            arrives = any(later.get(t.op) != stage for t in op.inputs if _is_array(t))
-            if arrives and stage in gates and op.type not in sizes.READS_SHAPE:
-                private.run_after(op, gates[stage])
+            if stage in turns and _arrivals(op, later):
+                private.run_after(op, turns[stage])
+
+
+def _stages(ops: Sequence[tf.Operation]) -> dict[tf.Operation, Stage]:
+    stages: dict[tf.Operation, Stage] = {}
+    for op in ops:
+        sources = [stages[tensor.op] for tensor in _arrays(op) if tensor.op in stages]
+        hops = max((hops + (device != op.device) for device, hops in sources), default=0)
+        stages[op] = (op.device, hops)
+    return stages
+
+
+def _arrivals(op: tf.Operation, stages: dict[tf.Operation, Stage]) -> list[tf.Tensor]:
+    """Return the arrays that `op` reads from outside its stage."""
+    return [tensor for tensor in _arrays(op) if stages.get(tensor.op) != stages[op]]
+
+
+def _arrays(op: tf.Operation) -> list[tf.Tensor]:
+    if op.type in sizes.READS_SHAPE:
+        return []
+    return [t for t in op.inputs if not sizes.is_bookkeeping(t) and t.op.type != "Const"]

@@ -29,6 +29,14 @@ def of_tensor(tensor: tf.Tensor, unknown_axis: int) -> int:
     return math.prod(unknown_axis if n is None else n for n in tensor.shape) * tensor.dtype.size
 
 
+def is_bookkeeping(tensor: tf.Tensor) -> bool:
+    """Return whether the tensor is a mere scalar, shape, seed or variable handle."""
+    if tensor.dtype == tf.variant or tensor.shape.rank is None:
+        return tensor.dtype == tf.resource
+    is_short = tensor.shape.rank == 1 and (tensor.shape[0] or 9) <= 8
+    return tensor.shape.rank == 0 or (tensor.dtype.is_integer and is_short)
+
+
 def storage(tensor: tf.Tensor) -> tf.Tensor | None:
     """Return the tensor whose memory this one shares, or None for a variable or a constant."""
     while tensor.op.type in _VIEWS or tensor.op.type == "IdentityN":

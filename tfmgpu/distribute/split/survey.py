@@ -82,8 +82,8 @@ class _Units(flow.Flow):
 
     def __init__(self, model: keras.Model) -> None:
         super().__init__()
-        self.model = model
         self.units: list[Unit] = []
+        self.current: Unit | None = None  # That of the op being visited.
         self._of_layer: dict[keras.Layer, Unit] = {}
         self._of_variable: dict[int, Unit] = {}
         self._leaves = list(_leaves(model))
@@ -122,8 +122,6 @@ class _Units(flow.Flow):
             if any(id(variable) not in self._of_variable for variable in leaf.variables()):
                 self.of_layer(leaf.layer, leaf.containers)
         return self.units
-
-    current: Unit | None = None
 
     def _claim(self, leaf: "_Leaf", unit: Unit | None) -> None:
         if unit is None:
@@ -211,7 +209,7 @@ def _measure(
         units.visit(op, call and units.current)
 
     steps = sizes.longest_axis(forward)
-    kept, passed_on = set(), set()
+    is_forward, kept, passed_on = set(forward), set(), set()
     for op in forward:
         unit = units.place_of(op)
         for tensor in op.inputs if unit else ():
@@ -224,14 +222,13 @@ def _measure(
         unit = units.place_of(internals.forward_op(op))
         for tensor in op.inputs if unit and op.type not in sizes.READS_SHAPE else ():
             storage = sizes.storage(tensor)
-            if storage is not None and units.is_activation(storage.op):
+            if storage is not None and storage.op in is_forward:
                 kept.add((units.place_of(storage.op) or unit, storage.ref()))
     for unit, reference in kept:
         unit.kept += (size := sizes.of_tensor(reference.deref(), steps))
         unit.largest = max(unit.largest, size)
     for unit, reference in passed_on:
-        if units.is_activation(reference.deref().op):
-            unit.passed_on += sizes.of_tensor(reference.deref(), steps)
+        unit.passed_on += sizes.of_tensor(reference.deref(), steps)
     return units.finish()
 
 

@@ -1,0 +1,142 @@
+"""How much memory a step will take on each device, before any is taken."""
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfmgpu.devices import memory, training_devices
+from tfmgpu.distribute import batches, keras_internals
+from tfmgpu.distribute.batches import Batch
+from tfmgpu.distribute.hints import hints_of
+from tfmgpu.distribute.split.partition import KINDS, Costs
+from tfmgpu.distribute.split.survey import Unit, survey
+from tfmgpu.errors import Error
+
+
+class MemoryEstimate:
+    """The bytes that training takes on each device. It prints as a table.
+
+    Attributes:
+        largest_batch_factor: How many times this batch would fit on the tightest device.
+            It is 0 if not even the weights, their gradients and the optimizer's slots fit.
+    """
+
+    def __init__(self, stages: Mapping[str, Sequence[Unit]], costs: Costs, rows: int) -> None:
+        self._rows = rows
+        capacity = memory.capacity_bytes(list(stages))
+        self._layers = {
+            device: [{"name": unit.name, **_sizes(_of_unit(unit, costs))} for unit in units]
+            for device, units in stages.items()
+        }
+        self._totals = {
+            device: _sizes(costs.of_stage(units)) | {"capacity": capacity[device]}
+            for device, units in stages.items()
+        }
+        self._tightest = min(self._totals, key=self._factor)
+        self.largest_batch_factor = self._factor(self._tightest)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return the figures, in bytes, as plain values that JSON can hold."""
+        return {
+            "rows": self._rows,
+            "largest_batch_factor": self.largest_batch_factor,
+            "devices": {
+                device: totals | {"layers": self._layers[device]}
+                for device, totals in self._totals.items()
+            },
+        }
+
+    def __str__(self) -> str:
+        def row(name: str, sizes: dict[str, Any]) -> list[str]:
+            return [name, *(memory.format_bytes(sizes[key]) for key in (*KINDS, "total"))]
+
+        rows = [["Estimated memory", *KINDS, "total", "available"]]
+        before = None
+        for device, totals in self._totals.items():
+            available = memory.format_bytes(totals["capacity"])
+            rows.append([*row(device.removeprefix("/device:"), totals), available])
+            if self._layers[device] != before:  # Replicas are all alike.
+                rows += [
+                    [*row(f"  {x['name']}", x), ""] for x in self._layers[device] if x["total"]
+                ]
+            before = self._layers[device]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+            for name, *cells in rows
+        ]
+        return "\n".join([*lines, self._verdict()])
+
+    __repr__ = __str__
+
+    def _verdict(self) -> str:
+        device, factor = self._tightest.removeprefix("/device:"), self.largest_batch_factor
+        if not factor:
+            return f"The weights, gradients and slots alone do not fit on {device}."
+        return (
+            f"About {factor:,.{2 if factor < 10 else 0}f} times this batch would fit "
+            f"({int(factor * self._rows):,} rows at a time on {device}, against {self._rows:,})."
+        )
+
+    def _factor(self, device: str) -> float:
+        totals = self._totals[device]
+        free = totals["capacity"] - totals["total"] + totals["activations"]
+        return max(free, 0) / max(totals["activations"], 1)
+
+
+def estimate_memory(
+    model: keras.Model, batch: Batch, strategy: tf.distribute.Strategy | None = None
+) -> MemoryEstimate:
+    """Estimate each device's memory for training, from a trace. Nothing runs, and nothing moves.
+
+    Args:
+        model: A Keras model, compiled if its loss and its optimizer are to count.
+        batch: One global batch, as `(x, y)` or `(x, y, sample_weight)`.
+        strategy: By default the model's own. Another one shows what it would need.
+    """
+    strategy = strategy or model.distribute_strategy
+    return estimate_for(strategy, model, batch, strategy.num_replicas_in_sync)
+
+
+def estimate_for(strategy: Any, model: keras.Model, batch: Batch, replicas: int) -> MemoryEstimate:
+    """Estimate the memory for a batch that so many replicas share."""
+    units, rows = survey_step(model, batch, replicas)
+    if hasattr(strategy, "placement"):
+        return strategy._estimate(units, strategy._plan(model, units), rows)
+    devices = getattr(strategy, "devices", None) or training_devices()[:1]
+    return MemoryEstimate(dict.fromkeys(devices, units), Costs(), rows)
+
+
+def survey_step(model: keras.Model, batch: Batch | None, replicas: int) -> tuple[list[Unit], int]:
+    """Build the model if need be. Return its units for the rows of one pass, and their number."""
+    if batch is None:
+        return survey(model, None), 0
+    if isinstance(batch, tf.data.Dataset):
+        raise Error("Expected one batch, and got a dataset. Pass next(iter(dataset)).")
+    shard = batches.shard(batches.as_tensors(batch), 0, replicas)
+    rows = batches.count_rows(shard)
+    if limit := hints_of(model).rows_per_pass:
+        rows = math.ceil(rows / max(math.ceil(rows / limit), 1))
+        shard = batches.head(shard, rows)
+    home = keras_internals.home_of(model)
+    # A model that cannot be built from shapes alone is built by the trace.
+    with home.scope() if home else contextlib.nullcontext(), contextlib.suppress(Exception):
+        keras_internals.build(model, shard, with_loss=False)
+        if model.compiled and keras.utils.unpack_x_y_sample_weight(shard)[1] is not None:
+            keras_internals.build(model, shard, with_loss=True)
+    return survey(model, shard), rows
+
+
+def _of_unit(unit: Unit, costs: Costs) -> np.ndarray:
+    activations = unit.passed_on if costs.recompute else unit.kept
+    return np.array([unit.weights, unit.gradients, unit.slots, activations])
+
+
+def _sizes(values: np.ndarray) -> dict[str, Any]:
+    sizes = dict(zip(KINDS, map(int, values), strict=True))
+    return sizes | {"total": sum(sizes.values())}

@@ -1,0 +1,97 @@
+"""Memory as it turns out in training: the measured peak, and advice when it runs out."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmgpu.devices import memory, training_devices
+from tfmgpu.distribute import batches
+from tfmgpu.distribute.batches import Batch
+from tfmgpu.distribute.split.estimate import estimate_for
+from tfmgpu.errors import Error
+
+
+class PeakMemory(keras.callbacks.Callback):
+    """Adds the most bytes in use on each GPU to an epoch's logs, as `peak_bytes_gpu0` and so on.
+
+    List it before the callbacks that write the logs. CPU devices keep no such count.
+    """
+
+    def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        memory.peak_bytes(self._devices(), reset=True)
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        if logs is not None:
+            for device, peak in memory.peak_bytes(self._devices()).items():
+                logs[f"peak_bytes_gpu{device.rpartition(':')[2]}"] = peak
+
+    def _devices(self) -> list[str]:
+        return getattr(self.model.distribute_strategy, "devices", None) or training_devices()
+
+
+class OutOfMemory(Error, tf.errors.ResourceExhaustedError):
+    """TensorFlow's error, with advice as its message. The original is its `__cause__`."""
+
+    def __init__(self, *args: Any) -> None:
+        # Keras and pickle rebuild such errors from (node, op, message, ...).
+        tf.errors.ResourceExhaustedError.__init__(self, None, None, args[min(2, len(args) - 1)])
+
+
+@contextlib.contextmanager
+def advice_on_memory(model: keras.Model, shards: list[Batch], training: bool) -> Iterator[None]:
+    """Turn running out of memory on these shards of a batch into advice."""
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError as error:
+        if isinstance(error, OutOfMemory):
+            raise
+        raise OutOfMemory(_advice(model, shards, training, error.message)) from error
+
+
+def _advice(model: keras.Model, shards: list[Batch], training: bool, message: str) -> str:
+    strategy, rows = model.distribute_strategy, sum(map(batches.count_rows, shards))
+    where = re.search(r"device:(\w+:\d+) by allocator", message) or re.search(r"(GPU.\d+)", message)
+    device = where[1].replace("_", ":") if where else "a device"
+    lines = [f"Out of memory on {device} with a batch of {rows:,} rows.{_request(message)}"]
+    factor = None
+    with contextlib.suppress(Exception):  # Advice without figures beats a second failure.
+        for name, peak in memory.peak_bytes(strategy.devices).items():
+            lines.append(f"{name.removeprefix('/device:')} peaked at {memory.format_bytes(peak)}.")
+        if training:
+            # The first shard is the largest. Joining the shards would take memory.
+            estimate = estimate_for(strategy, model, shards[0], replicas=1)
+            lines.append(str(estimate))
+            factor = estimate.largest_batch_factor
+
+    remedies = []
+    if factor != 0 and rows > 1:
+        # The estimate leaves out fragmentation and cuDNN's scratch space.
+        smaller = max(int(rows * min(0.5, 0.8 * (1 if factor is None else factor))), 1)
+        remedies.append(f"a batch of {smaller:,} rows" + " with accumulation" * training)
+    if not hasattr(strategy, "placement"):
+        remedies.append("LayerSplitStrategy (--strategy=layer_split), which spreads the layers")
+    elif training and factor != 0 and not strategy.recompute:
+        remedies.append(f"recompute=True with micro_batches={max(strategy.micro_batches, 4)}")
+    else:
+        remedies.append(f"more devices than {len(strategy.devices)}")
+    if training and factor == 0:
+        remedies.append("an optimizer with fewer slots, such as SGD")
+    elif model.compute_dtype == "float32":
+        remedies.append("mixed precision, which halves the activations")
+    lines.append(f"Try {'; or '.join(remedies)}.")
+    if factor is not None and factor > 2:
+        lines.append("It should have fitted: see `tfmgpu devices` for other programs on the GPU.")
+    return "\n".join(lines)
+
+
+def _request(message: str) -> str:
+    """Return a sentence on the allocation that failed, from TensorFlow's or XLA's message."""
+    if tensor := re.search(r"shape ?\[([\d,]*)\](?: and type (\w+))?", message):
+        return f" It failed on a {tensor[2] or 'new'} tensor of shape [{tensor[1]}]."
+    if count := re.search(r"allocate (\d+) bytes", message):
+        return f" It failed on a request for {memory.format_bytes(int(count[1]))}."
+    return ""

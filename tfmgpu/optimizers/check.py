@@ -1,0 +1,167 @@
+"""Checking computed gradients against finite differences."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfmgpu.errors import Error
+from tfmgpu.optimizers.gradients import as_variables, compute_gradients
+
+_ELEMENTS = 32  # A larger variable has this many checked, and random directions for the rest.
+_DIRECTIONS = 4
+# By type: the relative error that passes, and the steps to try. Long steps drown rounding, and
+# short ones stay clear of kinks.
+_SETTINGS = {
+    "float32": (5e-3, (1e-2, 3e-3, 3e-2, 1e-3, 1e-1, 3e-4)),
+    "float64": (1e-5, (1e-5, 1e-6, 1e-4, 1e-7)),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Row:
+    """One variable's worst comparison."""
+
+    name: str
+    computed: float
+    numerical: float
+    error: float
+    ok: bool
+
+
+class GradientCheck:
+    """The result of `check_gradients`. It prints as a table.
+
+    Attributes:
+        ok: Whether all gradients agree with the finite differences.
+    """
+
+    def __init__(self, rows: list[_Row]) -> None:
+        self._rows = rows
+        self.ok = all(row.ok for row in rows)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        width = max(len(name) for name in ["variable", *(row.name for row in self._rows)])
+        lines = [f"{'variable':{width}}  {'computed':>12}  {'numerical':>12}  {'error':>8}"]
+        lines += [
+            f"{row.name:{width}}  {row.computed:12.5g}  {row.numerical:12.5g}  {row.error:8.1e}  "
+            + ("ok" if row.ok else "WRONG")
+            for row in self._rows
+        ]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def check_gradients(loss: Callable[[], Any], variables: Iterable[Any]) -> GradientCheck:
+    """Compare the gradients of `loss()` with central differences.
+
+    The variables get their values back, and Keras's seeds and moving statistics stand still.
+
+    Args:
+        loss: A function without arguments that returns a tensor; an array counts as its sum.
+        variables: Keras or TensorFlow variables, in float32 or float64.
+    """
+    variables = as_variables(variables)
+    if not callable(loss):
+        raise Error("check_gradients needs the loss as a function, to evaluate it many times.")
+    for variable in variables:
+        if _dtype(variable) not in _SETTINGS:
+            raise Error(
+                f"{_name(variable)} is {_dtype(variable)}, which finite differences cannot "
+                "resolve. Check the gradients in float32 or float64."
+            )
+
+    def frozen() -> tf.Tensor:
+        with keras.StatelessScope(collect_losses=True):
+            return loss()
+
+    gradients = compute_gradients(frozen, variables)
+    evaluate = _fastest(frozen)
+    first, second = evaluate(), evaluate()
+    if not np.isfinite(first).all():
+        raise Error("The loss is not finite, so it has no gradients to check. Try other inputs.")
+    rounding = float(np.finfo(first.dtype).eps * np.abs(first).sum())
+    if np.abs(first - second).sum() > 10 * rounding:
+        raise Error(
+            "The loss differs between two calls, so differences say nothing. Draw random "
+            "numbers outside the function, or with a keras.random.SeedGenerator."
+        )
+
+    def total() -> float:
+        return float(evaluate().sum(dtype=np.float64))
+
+    return GradientCheck([_check(total, rounding, *pair) for pair in gradients])
+
+
+def _fastest(loss: Callable[[], tf.Tensor]) -> Callable[[], np.ndarray]:
+    try:
+        graph = tf.function(loss, autograph=False).get_concrete_function()
+    except Exception:  # It has just run eagerly, so it merely cannot be traced.
+        graph = loss
+    return lambda: np.asarray(graph())
+
+
+def _check(loss: Callable[[], float], rounding: float, gradient: Any, variable: Any) -> _Row:
+    start = variable.numpy()
+    computed = np.zeros_like(start) if gradient is None else tf.convert_to_tensor(gradient).numpy()
+    tolerance, steps = _SETTINGS[_dtype(variable)]
+    typical = float(np.sqrt(np.mean(np.square(computed, dtype=np.float64)))) if start.size else 0
+
+    def compare(direction: np.ndarray) -> _Row:
+        claim, slopes = float(np.vdot(computed.astype(np.float64), direction)), {}
+
+        def row(slope: float, doubt: float) -> _Row:
+            scale = max(abs(claim), abs(slope), typical) or 1.0
+            ok = abs(claim - slope) <= tolerance * scale + doubt
+            return _Row(_name(variable), claim, slope, abs(claim - slope) / scale, ok)
+
+        for step in steps:
+            ends = []
+            for sign in (1, -1):
+                variable.assign((start + sign * step * direction).astype(start.dtype))
+                ends.append(loss())
+            slopes[step] = (ends[0] - ends[1]) / (2 * step)
+            if (result := row(slopes[step], 0)).ok:
+                return result
+        # No step agrees outright. Trust the two neighbouring ones that agree best with each other.
+        doubts = {
+            short: abs(slopes[short] - slopes[long]) + rounding / short
+            for short, long in itertools.pairwise(sorted(steps))
+        }
+        best = min(doubts, key=lambda step: np.nan_to_num(doubts[step], nan=math.inf))
+        return row(slopes[best], doubts[best])
+
+    try:
+        rows = list(map(compare, _directions(computed)))
+    finally:
+        variable.assign(start)
+    nothing = _Row(_name(variable), 0, 0, 0, True)
+    return max(rows, key=lambda row: (not row.ok, row.error), default=nothing)
+
+
+def _directions(gradient: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield unit vectors: single elements, the steepest among them, and then mixtures of all."""
+    random, size = np.random.default_rng(0), gradient.size
+    steepest = np.argsort(-np.abs(gradient), axis=None)[: _ELEMENTS // 2]
+    chosen = dict.fromkeys([*steepest, *random.permutation(size)[:_ELEMENTS]])
+    for index in list(chosen)[:_ELEMENTS]:
+        yield (np.arange(size) == index).reshape(gradient.shape).astype(np.float64)
+    for _ in range(_DIRECTIONS if size > _ELEMENTS else 0):
+        yield random.choice([-1.0, 1.0], gradient.shape) / math.sqrt(size)
+
+
+def _name(variable: Any) -> str:
+    return getattr(variable, "path", variable.name)
+
+
+def _dtype(variable: Any) -> str:
+    return tf.as_dtype(variable.dtype).name

@@ -1,0 +1,90 @@
+"""The private TensorFlow and Keras names behind colocation, which sits below the strategies.
+
+tests/optimizers/test_colocation.py fails when a release moves one.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+def set_device(op: tf.Operation, device: str) -> None:
+    """Place an op of a graph that is still being traced."""
+    op._set_device(device)
+
+
+def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+    """Make an op of a graph that is still being traced read another tensor."""
+    op._update_input(index, tensor)
+
+
+def forward_op(op: tf.Operation) -> tf.Operation | None:
+    """Return the op whose gradient function made `op`."""
+    return op._original_op
+
+
+def device_of(variable: Any) -> str | None:
+    """Return where a Keras or TensorFlow variable lives, or None if it has copies."""
+    stored = variable._value if isinstance(variable, keras.Variable) else variable
+    if stored is None or isinstance(stored, tf.distribute.DistributedValues):
+        return None
+    return short_name(stored.device)
+
+
+def short_name(device: str) -> str:
+    """Return "/device:GPU:0" for any spelling of that local device."""
+    spec = tf.DeviceSpec.from_string(device)
+    if spec.job in (None, "localhost"):
+        spec = spec.replace(job=None, replica=None, task=None)
+    return spec.to_string()
+
+
+def move(variable: keras.Variable, device: str) -> bool:
+    """Make a Keras variable live on `device`, and return whether it had to move."""
+    if variable._value is None:  # Keras has put off its creation until a trace ends.
+        initialize = variable._initialize
+
+        def initialize_there(value: Any) -> None:
+            del variable._initialize
+            with tf.device(device):
+                initialize(value)
+            move(variable, device)
+
+        vars(variable).setdefault("_initialize", initialize_there)
+    if device_of(variable) in (device, None):
+        return False
+    old = variable._value
+    with tf.init_scope(), tf.device(device):
+        # Not `tf.Variable`, which would let an open scope choose the device.
+        new = type(old)(
+            tf.identity(old),
+            trainable=old.trainable,
+            name=variable.name,
+            synchronization=old.synchronization,
+            aggregation=old.aggregation,
+            distribute_strategy=old._distribute_strategy,
+        )
+    new._unique_id = old._unique_id  # By which optimizers know it.
+    variable._value = new
+    return True
+
+
+def slots(optimizer: keras.Optimizer) -> Iterator[tuple[Any, keras.Variable]]:
+    """Yield each (variable, slot) of a built optimizer and of those inside it."""
+    variables = optimizer._trainable_variables
+    for value in list(vars(optimizer).values()):
+        if isinstance(value, keras.Optimizer):
+            yield from slots(value)
+        elif isinstance(value, list) and all(isinstance(v, keras.Optimizer) for v in value):
+            for inner in value:
+                yield from slots(inner)
+        elif isinstance(value, list) and value is not optimizer._variables:
+            pairs = zip(variables, value, strict=True) if len(value) == len(variables) else ()
+            yield from ((v, s) for v, s in pairs if isinstance(s, keras.Variable) and s is not v)
+
+
+def known_variables(optimizer: keras.Optimizer) -> list[Any]:
+    """Return the variables that the optimizer was built for."""
+    return list(optimizer._trainable_variables)
