@@ -1,10 +1,12 @@
 import gzip
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
 
+import keras
 import pytest
 import sacrebleu
 
@@ -40,7 +42,7 @@ def test_training_says_what_it_does_and_nothing_else(trained):
     assert json.loads(done.stdout)["step"] == 400
     for fact in ("Devices: 1", "128 tokens per device", "Precision: float32", "tokens/s", "BLEU"):
         assert fact in done.stderr
-    assert not any(noise in done.stderr for noise in ("WARNING", "Warning", "I0000", "\x1b"))
+    assert not re.findall(r".*(?:WARNING|Warning|I0000|\x1b).*", done.stderr)
 
 
 def test_decode_writes_a_line_for_each_line(trained, tmp_path, caplog):
@@ -79,6 +81,28 @@ def test_evaluate_defaults_to_the_dev_split(trained, capsys):
     scores = result_of(capsys, "evaluate", *trained[1])
     assert scores["loss"] == pytest.approx(json.loads(trained[0].stdout)["dev"]["loss"], rel=1e-4)
     assert scores["bleu"] > 90
+
+
+def test_a_dry_run_shows_memory_and_writes_nothing(tmp_path, capsys):
+    flags = toy_flags(tmp_path, strategy="layer_split", cpu_devices=2)
+    estimate = result_of(capsys, *command("train", flags), "--dry_run")
+    assert [bool(device["layers"]) for device in estimate["devices"].values()] == [True, True]
+    assert estimate["largest_batch_factor"] > 1
+    assert not flags["output_dir"].exists()
+
+
+def test_verify_passes_the_built_in_model_and_fails_one_that_differs(tmp_path, capsys):
+    @tfmgpu.register_model("test_normalised")
+    def normalised(spec, hparams):
+        x = {name: keras.Input([None], dtype="int32") for name in ("inputs", "decoder_inputs")}
+        embed = keras.layers.Embedding(spec.target_vocab_size, spec.target_vocab_size)
+        summed = embed(x["decoder_inputs"]) + embed(x["inputs"])[:, :1]
+        return keras.Model(x, keras.layers.BatchNormalization(name="culprit")(summed))
+
+    flags = toy_flags(tmp_path, cpu_devices=2, steps=3)
+    assert result_of(capsys, *command("verify", flags))["max_difference"] < 1e-5
+    assert main(command("verify", flags | {"model": "test_normalised"})) == 1
+    assert "culprit" in capsys.readouterr().out
 
 
 def test_datagen_list_and_devices(tmp_path, capsys):

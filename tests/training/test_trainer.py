@@ -102,6 +102,7 @@ def test_an_interrupted_run_ends_as_an_undisturbed_one(first, tmp_path):
     resumed = tfmgpu.train(output_dir=tmp_path, cpu_devices=2, **STEPS)
     assert_same_ending(undisturbed.output_dir, tmp_path)
     for found, expected in zip(resumed.metrics, undisturbed.metrics, strict=True):
+        assert found.pop("split") == expected.pop("split")
         assert found | {"wall_s": 0} == pytest.approx(expected | {"wall_s": 0}, rel=1e-5)
 
 
@@ -199,3 +200,15 @@ def test_periodic_averaging_resumes_between_two_averagings(tmp_path):
     assert stopped.metrics[-1]["step"] == 1
     tfmgpu.train(**parts)
     assert_same_ending(flags["output_dir"], parts["output_dir"])
+
+
+def test_a_run_goes_on_and_decodes_under_another_strategy(first, again):
+    sentences = ["one dog city", "cat"]
+    split = tfmgpu.load(again["output_dir"], devices=3, strategy="layer_split")
+    assert split.predict(sentences) == first[1].predict(sentences)
+    run = tfmgpu.train(**again | {"train_steps": 40, "micro_batches": 2})
+    assert len(set(run.model.distribute_strategy.placement(run.model).values())) == 2
+    before, after = (lines(one, "dev")[-1] for one in (first[1], run))
+    assert after["step"] == 40 and after["loss"] < before["loss"]
+    resumed = tfmgpu.train(**again | {"train_steps": 41, "strategy": "mirrored", "cpu_devices": 1})
+    assert lines(resumed, "dev")[-1]["loss"] == pytest.approx(after["loss"], rel=0.2)

@@ -39,6 +39,8 @@ class RunOptions(DeviceOptions):
     """best, latest or a step. The default is the run's model.keras."""
     decode_hparams: str | None = None
     """Changes to the search, such as beam_size=5,alpha=1."""
+    strategy: str | None = None
+    """mirrored or layer_split. By default layers are split if they were in training."""
     usr_dir: str | None = None
     """The folder of your own code, if the run needs it."""
     encoding: str | None = None
@@ -51,7 +53,13 @@ class RunOptions(DeviceOptions):
 
         decode_settings(self.decode_hparams)
         devices = configure_from_flags(**self.given(DeviceOptions))
-        return load(self.output_dir, self.checkpoint, usr_dir=self.usr_dir, devices=devices)
+        return load(
+            self.output_dir,
+            self.checkpoint,
+            usr_dir=self.usr_dir,
+            devices=devices,
+            strategy=self.strategy,
+        )
 
 
 @app.command
@@ -60,9 +68,33 @@ def train(
 ) -> None:
     """Generate missing data, train, evaluate and save. The same command again resumes."""
     output.start_tensorflow()
-    from tfmgpu.training.trainer import train_in_folder
+    from tfmgpu.training.trainer import dry_run, train_in_folder
 
-    output.show(train_in_folder(options or TrainOptions()), text.training)
+    if options and options.dry_run:
+        estimate = dry_run(options)
+        output.show(estimate.as_dict(), lambda _: [str(estimate)])
+    else:
+        output.show(train_in_folder(options or TrainOptions()), text.training)
+
+
+@app.command
+def verify(
+    *,
+    options: Annotated[TrainOptions | None, _FLAT] = None,
+    steps: int = 10,
+    output: _Output = _PLAIN,
+) -> int:
+    """Check that these devices train as one does, or exit 1. Takes train's flags.
+
+    Args:
+        steps: How many steps to compare.
+    """
+    output.start_tensorflow()
+    from tfmgpu.diagnose.from_flags import verify_training
+
+    result = verify_training(options or TrainOptions(), steps)
+    output.show(result.as_dict(), lambda _: [str(result)])
+    return int(not result.ok)
 
 
 @app.command

@@ -37,7 +37,9 @@ def fused(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     @functools.wraps(function)
     def call(*values: Any, **settings: Any) -> tf.Tensor:
         tensors = [tf.convert_to_tensor(value) for value in values]
-        if tf.executing_eagerly() or not all(t.shape.is_fully_defined() for t in tensors):
+        within_xla = tf.__internal__.get_enclosing_xla_context() is not None
+        fixed_shapes = all(tensor.shape.is_fully_defined() for tensor in tensors)
+        if within_xla or not fixed_shapes or tf.executing_eagerly():
             return function(*tensors, **settings)
 
         @tf.custom_gradient

@@ -36,7 +36,7 @@ class Record:
     random_seed: int
     train_steps: int
     strategy: str
-    averaging_frequency: int | str | None
+    strategy_options: dict[str, Any]
     init_from: str | None
     usr_dir: str | None  # Only ever quoted in messages, never imported.
     versions: dict[str, str]

@@ -13,6 +13,7 @@ import keras
 import tensorflow as tf
 
 from tfmgpu.data import Problem, TextSpec
+from tfmgpu.devices import memory
 from tfmgpu.errors import Error
 from tfmgpu.log import log
 from tfmgpu.models.build import make_model
@@ -163,6 +164,7 @@ class Loop:
             gradient_norm=norm if math.isfinite(norm) else None,
             devices=len(self.plan.devices),
             **position.totals,
+            **{f"peak_bytes_gpu_{d.rpartition(':')[2]}": n for d, n in self._peaks().items()},
         )
 
     def _evaluate(self) -> None:
@@ -188,6 +190,11 @@ class Loop:
                 f"step {position.step:,}  dev loss {dev['loss']:.3f}  dev BLEU {dev['bleu']:.1f}"
                 + ("  (best loss so far)" if position.best_step == position.step else "")
             )
+        if peaks := self._peaks():
+            sizes = (
+                f"{d.removeprefix('/device:')} {memory.format_bytes(n)}" for d, n in peaks.items()
+            )
+            log.info(f"Peak memory: {', '.join(sizes)}.")
         logs = self.means | {f"val_{name}": value for name, value in dev.items()}
         self.callbacks.on_epoch_end((position.step - 1) // self.eval_every, logs)
 
@@ -202,6 +209,9 @@ class Loop:
         if position.best_step in (None, position.step):
             publish(checkpoint, self.plan, self.folder)
         self.folder.checkpoints.prune(self.options.keep_checkpoints, position)
+
+    def _peaks(self) -> dict[str, int]:
+        return memory.peak_bytes(self.plan.devices)
 
     def _write(self, split: str, **values: Any) -> None:
         wall_s = round(time.monotonic() - self.began, 3)

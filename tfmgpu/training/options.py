@@ -9,7 +9,12 @@ from typing import Any, Self
 
 from tfmgpu.errors import Error, require_int, unknown_name
 
-STRATEGIES = ("auto", "mirrored", "periodic")
+STRATEGIES = ("auto", "mirrored", "periodic", "layer_split")
+_STRATEGY_OF_FLAG = {
+    "averaging_frequency": "periodic",
+    "micro_batches": "layer_split",
+    "recompute": "layer_split",
+}
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
@@ -107,17 +112,23 @@ class TrainOptions(DeviceOptions, DataOptions):
     keep_checkpoints: int = 5
     """How many of the latest checkpoints to keep, beside the best."""
     strategy: str | None = None
-    """auto (the default), mirrored or periodic."""
+    """auto (the default), mirrored, periodic or layer_split."""
     averaging_frequency: str | None = None
     """For periodic: the steps between averagings, or auto."""
+    micro_batches: int | None = None
+    """For layer_split: cut each batch into so many pieces, so that stages work at once."""
+    recompute: bool | None = None
+    """For layer_split: compute activations again in the backward pass, to save memory."""
+    dry_run: bool = False
+    """Show the memory that each device would need, and stop. Writes nothing into the run."""
 
     def __post_init__(self) -> None:
-        counts = ("patience", "log_every", "eval_every", "save_every", "keep_checkpoints")
-        for name, minimum in (
-            dict.fromkeys(counts, 1) | {"train_steps": 1, "random_seed": 0}
-        ).items():
+        intervals = ("log_every", "eval_every", "save_every")
+        for name in ("train_steps", "patience", "keep_checkpoints", "micro_batches", *intervals):
             if getattr(self, name) is not None:
-                require_int(f"--{name}", getattr(self, name), minimum)
+                require_int(f"--{name}", getattr(self, name))
+        if self.random_seed is not None:
+            require_int("--random_seed", self.random_seed, minimum=0)
         if (self.random_seed or 0) >= 2**31:
             raise Error(f"--random_seed must be below {2**31}, got {self.random_seed}.")
         if self.epochs is not None:
@@ -125,10 +136,7 @@ class TrainOptions(DeviceOptions, DataOptions):
                 raise Error("--train_steps and --epochs both say how long to train. Give only one.")
             if not (isinstance(self.epochs, int | float) and 0 < self.epochs < math.inf):
                 raise Error(f"--epochs must be a number above 0, got {self.epochs!r}.")
-        if self.strategy not in (None, *STRATEGIES):
-            raise unknown_name("--strategy", self.strategy, STRATEGIES)
-        if self.frequency() is not None and self.strategy == "mirrored":
-            raise Error("--averaging_frequency needs --strategy=periodic. Change or drop one.")
+        self.chosen_strategy()
         self.seconds()
 
     def seconds(self) -> float:
@@ -140,14 +148,21 @@ class TrainOptions(DeviceOptions, DataOptions):
             raise Error(f"--max_time takes a time such as 90s, 30m or 12h; got {self.max_time!r}.")
         return float(match[1]) * _SECONDS[match[2]]
 
-    def frequency(self) -> int | str | None:
-        """Return `averaging_frequency` as the strategy takes it."""
-        if self.averaging_frequency in (None, "auto"):
-            return self.averaging_frequency
-        text = str(self.averaging_frequency)
-        if not text.isdecimal() or not int(text):
-            raise Error(f"--averaging_frequency takes auto or steps from 1 up; got {text!r}.")
-        return int(text)
+    def chosen_strategy(self) -> tuple[str | None, dict[str, Any]]:
+        """Return the strategy that the flags name or imply, and its keywords among them."""
+        if self.strategy not in (None, *STRATEGIES):
+            raise unknown_name("--strategy", self.strategy, STRATEGIES)
+        name = self.strategy
+        keywords = {f: v for f in _STRATEGY_OF_FLAG if (v := getattr(self, f)) is not None}
+        for flag in keywords:
+            if name not in (None, "auto", _STRATEGY_OF_FLAG[flag]):
+                raise Error(f"--{flag} needs --strategy={_STRATEGY_OF_FLAG[flag]}, not {name}.")
+            name = _STRATEGY_OF_FLAG[flag]
+        if (text := str(keywords.get("averaging_frequency", "auto"))) != "auto":
+            if not text.isdecimal() or not int(text):
+                raise Error(f"--averaging_frequency takes auto or steps from 1 up; got {text!r}.")
+            keywords["averaging_frequency"] = int(text)
+        return name, keywords
 
 
 def _plain(value: Any) -> Any:

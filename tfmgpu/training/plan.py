@@ -4,8 +4,11 @@ For each setting a flag comes first, then the run being resumed or started from,
 default of the problem or model.
 """
 
+import contextlib
 import dataclasses
 import math
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,15 +18,17 @@ import tensorflow as tf
 
 from tfmgpu import registry
 from tfmgpu.data import Text2TextProblem
-from tfmgpu.distribute import MirroredStrategy, PeriodicAveragingStrategy
+from tfmgpu.devices import configure_from_flags
 from tfmgpu.errors import Error
+from tfmgpu.files import explaining_os_errors
 from tfmgpu.hparams import HParams
 from tfmgpu.log import log
 from tfmgpu.models import build
 from tfmgpu.models.common_hparams import Recipe, add_common
 from tfmgpu.training.folder import Record, RunFolder
-from tfmgpu.training.options import CorpusOptions, DataOptions, TrainOptions
+from tfmgpu.training.options import CorpusOptions, DataOptions, DeviceOptions, TrainOptions
 from tfmgpu.training.run import require_registered
+from tfmgpu.training.strategies import count_replicas, make_strategy
 from tfmgpu.version import __version__
 
 # What a run may change as it goes on, since its weights and optimizer still mean the same.
@@ -41,11 +46,13 @@ class Plan:
     devices: list[str]
     steps_per_epoch: float
 
+    @property
+    def replicas(self) -> int:
+        """The copies of the model, each of which takes `batch_size` tokens."""
+        return count_replicas(self.record.strategy, self.devices)
+
     def make_strategy(self) -> Any:
-        if self.record.strategy == "periodic":
-            frequency = self.record.averaging_frequency or "auto"
-            return PeriodicAveragingStrategy(self.devices, averaging_frequency=frequency)
-        return MirroredStrategy(self.devices)
+        return make_strategy(self.record.strategy, self.devices, self.record.strategy_options)
 
     def build_model(self) -> keras.Model:
         return build.build_model(self.record.model, self.problem, self.hparams, self.data_dir)
@@ -56,7 +63,7 @@ class Plan:
             split,
             self.data_dir,
             self.hparams,
-            num_replicas=len(self.devices),
+            num_replicas=self.replicas,
             **(position if split == "train" else {}),
         )
 
@@ -110,9 +117,9 @@ def make_plan(options: TrainOptions, folder: RunFolder, devices: list[str]) -> P
             + (f" with {changes}." if changes else ".")
         )
 
-    steps_per_epoch = problem.steps_per_epoch(data_dir, hparams, num_replicas=len(devices))
-    strategy = _choose_strategy(options, earlier)
-    frequency = _first(options.frequency(), earlier and earlier.averaging_frequency)
+    strategy, strategy_options = _choose_strategy(options, earlier)
+    replicas = count_replicas(strategy, devices)
+    steps_per_epoch = problem.steps_per_epoch(data_dir, hparams, num_replicas=replicas)
     record = Record(
         problem=problem.name,
         problem_options=problem.options,
@@ -125,12 +132,21 @@ def make_plan(options: TrainOptions, folder: RunFolder, devices: list[str]) -> P
         random_seed=seed,
         train_steps=_choose_steps(options, earlier, recipe, steps_per_epoch),
         strategy=strategy,
-        averaging_frequency=frequency if strategy == "periodic" else None,
+        strategy_options=strategy_options,
         init_from=earlier.init_from if earlier else _absolute(options.init_from),
         usr_dir=_first(_absolute(options.usr_dir), inherited and inherited.usr_dir),
         versions={"tfmgpu": __version__, "tensorflow": tf.__version__, "keras": keras.__version__},
     )
     return Plan(problem, data_dir, hparams, record, devices, steps_per_epoch)
+
+
+@contextlib.contextmanager
+def trial_plan(options: TrainOptions) -> Iterator[Plan]:
+    """Yield the plan that training would have, without starting a run."""
+    devices = configure_from_flags(**options.given(DeviceOptions))
+    with explaining_os_errors(), tempfile.TemporaryDirectory() as scratch:
+        folder = RunFolder(options.output_dir or scratch)
+        yield make_plan(options, folder if folder.has_begun() else RunFolder(scratch), devices)
 
 
 def _first(*values: Any) -> Any:
@@ -217,10 +233,11 @@ def _ready_data(
     return data
 
 
-def _choose_strategy(options: TrainOptions, earlier: Record | None) -> str:
-    if options.strategy == "periodic" or options.frequency() is not None:
-        return "periodic"
-    return earlier.strategy if earlier and options.strategy is None else "mirrored"
+def _choose_strategy(options: TrainOptions, earlier: Record | None) -> tuple[str, dict[str, Any]]:
+    name, keywords = options.chosen_strategy()
+    if earlier and name in (None, earlier.strategy):
+        return earlier.strategy, earlier.strategy_options | keywords
+    return "mirrored" if name in (None, "auto") else str(name), keywords
 
 
 def _choose_steps(

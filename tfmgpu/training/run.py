@@ -9,7 +9,6 @@ import keras
 from tfmgpu import registry
 from tfmgpu.data import Text2TextProblem, TextSpec, read_parallel
 from tfmgpu.data.text import evaluation_batches
-from tfmgpu.distribute import MirroredStrategy
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike
 from tfmgpu.hparams import HParams
@@ -18,6 +17,7 @@ from tfmgpu.models.build import compile_model, make_model
 from tfmgpu.training import translation
 from tfmgpu.training.folder import Record, RunFolder
 from tfmgpu.training.metrics import read_metrics
+from tfmgpu.training.strategies import make_strategy
 
 DecodeHParams = str | dict[str, Any] | None
 
@@ -28,6 +28,7 @@ def load(
     *,
     usr_dir: PathLike | None = None,
     devices: int | Sequence[str] | None = None,
+    strategy: str | None = None,
 ) -> "Run":
     """Open a run. Nothing in its folder is executed.
 
@@ -36,6 +37,8 @@ def load(
         checkpoint: "best", "latest" or a step. The default is the weights in `model.keras`.
         usr_dir: A folder to import first, for a run of your own model.
         devices: A count or names, as for `MirroredStrategy`. The default is all.
+        strategy: "mirrored" or "layer_split". By default layers are split if they were in
+            training, since the model may not fit on one device.
     """
     if usr_dir is not None:
         registry.import_usr_dir(usr_dir)
@@ -43,7 +46,8 @@ def load(
     record = folder.read_record()
     require_registered("model", record, registry.list_models())
     hparams = HParams(**record.hparams)
-    with MirroredStrategy(devices).scope():
+    strategy = strategy or ("layer_split" if record.strategy == "layer_split" else "mirrored")
+    with make_strategy(strategy, devices, {}).scope():
         model = make_model(record.model, TextSpec(**record.spec), hparams)
         if checkpoint is None:
             folder.read_model(model)

@@ -1,11 +1,14 @@
 """`train` and `datagen`: from flags to a trained run, or to its data alone."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from tfmgpu.devices import configure_from_flags
+from tfmgpu.distribute.split.estimate import MemoryEstimate, estimate_memory
+from tfmgpu.distribute.split.strategy import LayerSplitStrategy
 from tfmgpu.errors import Error
 from tfmgpu.files import explaining_os_errors
 from tfmgpu.log import log
@@ -14,18 +17,21 @@ from tfmgpu.training.checkpoints import Position
 from tfmgpu.training.folder import RunFolder
 from tfmgpu.training.loop import Loop, publish
 from tfmgpu.training.options import DataOptions, DeviceOptions, TrainOptions
-from tfmgpu.training.plan import Plan, choose_problem, make_plan
-from tfmgpu.training.run import Run, load
+from tfmgpu.training.plan import Plan, choose_problem, make_plan, trial_plan
+from tfmgpu.training.run import load
 
 
-def train(*, callbacks: Sequence[keras.callbacks.Callback] | None = None, **flags: Any) -> Run:
+def train(*, callbacks: Sequence[keras.callbacks.Callback] | None = None, **flags: Any) -> Any:
     """Generate missing data, train or resume, and return the run with its best weights.
 
     Args:
         callbacks: Keras callbacks. To them an epoch is the steps between two evaluations.
         **flags: The flags of `tfmgpu train`. `hparams` may also be a dict, or a whole `HParams`.
+            With `dry_run=True`, the estimate of memory is returned in place of a run.
     """
     options = TrainOptions.from_keywords(flags)
+    if options.dry_run:
+        return dry_run(options)
     summary = train_in_folder(options, callbacks or ())
     return load(summary["output_dir"], devices=summary["devices"])
 
@@ -41,10 +47,10 @@ def train_in_folder(
     with explaining_os_errors(), folder.locked():
         plan = make_plan(options, folder, devices)
         keras.utils.set_random_seed(plan.record.random_seed)
-        with plan.make_strategy().scope():
-            model = plan.build_model()
+        model, estimate = _set_up(plan)
+        log.info(str(estimate))
+        with model.distribute_strategy.scope():
             model.optimizer.build(model.trainable_variables)
-            _announce(plan, model)
         position = _starting_position(model, plan, folder)
         folder.write_record(plan.record, plan.problem.feature_encoders(plan.data_dir))
         loop = Loop(model, plan, folder, position, options, callbacks)
@@ -61,6 +67,15 @@ def train_in_folder(
     }
 
 
+def dry_run(options: TrainOptions) -> MemoryEstimate:
+    """Return the memory that training would take on each device."""
+    with trial_plan(options) as plan:
+        estimate = _set_up(plan)[1]
+    if largest := int(plan.hparams.batch_size * estimate.largest_batch_factor):
+        log.info(f"By the estimate, batch_size could be up to about {largest:,}.")
+    return estimate
+
+
 def generate_data(options: DataOptions) -> dict[str, Any]:
     """Write a problem's vocabulary and shards, and return their summary."""
     problem = choose_problem(options)
@@ -70,15 +85,25 @@ def generate_data(options: DataOptions) -> dict[str, Any]:
         return problem.generate_data(options.data_dir, options.tmp_dir)
 
 
+def _set_up(plan: Plan) -> tuple[keras.Model, MemoryEstimate]:
+    """Build the model on its devices, and say how it will be trained."""
+    strategy, batch = plan.make_strategy(), next(iter(plan.batches("train")))
+    with strategy.scope():
+        model = plan.build_model()
+        _announce(plan, model)
+    if isinstance(strategy, LayerSplitStrategy):
+        return model, strategy.prepare(model, batch)
+    return model, estimate_memory(model, batch)
+
+
 def _announce(plan: Plan, model: keras.Model) -> None:
-    hparams, count = plan.hparams, len(plan.devices)
-    in_all = hparams.global_batch_size or hparams.batch_size * count
-    passes = -(-in_all // (hparams.batch_size * count))
+    hparams, at_once = plan.hparams, plan.hparams.batch_size * plan.replicas
+    in_all = hparams.global_batch_size or at_once
     names = ", ".join(name.removeprefix("/device:") for name in plan.devices)
-    log.info(f"Devices: {count} ({names}), {plan.record.strategy}.")
+    log.info(f"Devices: {len(plan.devices)} ({names}), {plan.record.strategy}.")
     log.info(
-        f"Batch: {in_all // count:,} tokens per device, {in_all:,} in all"
-        + (f", accumulated over {passes} passes." if passes > 1 else ".")
+        f"Batch: {in_all // plan.replicas:,} tokens per device, {in_all:,} in all"
+        + (f", accumulated over {math.ceil(in_all / at_once)} passes." if in_all > at_once else ".")
     )
     log.info(f"Precision: {resolve_precision(hparams)}.")
     log.info(

@@ -177,7 +177,10 @@ def _dataset(
             }
         return x, targets, tf.cast(real, tf.float32)
 
-    return steps.map(batch).prefetch(_PREFETCHED_BATCHES)
+    # There is nothing to tune, and closing an iterator can wait a minute for the tuner to wake.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return steps.map(batch).prefetch(_PREFETCHED_BATCHES).with_options(options)
 
 
 def _lay_out(sentences: Sequence[Sequence[int]], per_row: np.ndarray, width: int) -> np.ndarray:
