@@ -20,9 +20,12 @@ from tests.distribute.reference import (
 from tfmgpu.distribute import exchange
 
 CPUS = tuple(f"/device:CPU:{index}" for index in range(3))
+NCCL_SUM = exchange.nccl_sum
 
 
 def add_without_nccl(tensors, devices):
+    with tf.Graph().as_default():  # The real op must at least accept these types.
+        NCCL_SUM([tf.zeros([1], tensor.dtype) for tensor in tensors], devices)
     return [tf.add_n(tensors) for _ in devices]
 
 

@@ -1,6 +1,7 @@
 """`MirroredStrategy` in daily use: inputs, callbacks, saving, randomness, mistakes and reuse."""
 
 import gc
+import threading
 import weakref
 
 import keras
@@ -76,6 +77,30 @@ def test_sparse_ragged_and_missing_inputs():
         return fit(model, data, batch_size=None), fit(model, distributed, batch_size=None)
 
     compare(run, Model)
+
+
+@pytest.mark.parametrize("buffer", [0, 3])
+def test_prefetch_buffer_sets_how_far_the_input_runs_ahead(buffer):
+    drawn, enough = [], threading.Event()
+
+    def batches():
+        for batch in BATCHES:
+            drawn.append(batch)
+            if len(drawn) > buffer:
+                enough.set()
+            yield batch
+
+    signature = tf.TensorSpec([None, 5]), tf.TensorSpec([None, 2])
+    data = tf.data.Dataset.from_generator(batches, output_signature=signature)
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    strategy = tfmgpu.MirroredStrategy(2, prefetch_buffer=buffer)
+    iterator = iter(strategy._feed(data.with_options(options), prefetched=False))
+    next(iterator)
+    assert enough.wait(30)
+    assert len(drawn) == 1 + buffer
+    assert len(list(iterator)) == len(BATCHES) - 1
+    assert len(list(strategy.experimental_distribute_dataset(data))) == len(BATCHES)
 
 
 def test_callbacks_and_saving(tmp_path):
@@ -262,6 +287,8 @@ def test_mistakes_are_named():
         stateful.predict_on_batch(X[:, :, None])
     with pytest.raises(tfmgpu.Error, match="30 and 29 rows"):
         model.train_on_batch(X, Y[1:])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="one row for each example"):
+        strategy.experimental_distribute_dataset(tf.data.Dataset.from_tensors((X, Y[1:])))
 
 
 def test_an_error_on_one_replica_leaves_everything_usable():

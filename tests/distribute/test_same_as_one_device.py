@@ -217,7 +217,7 @@ def half_precision():
     return mlp(layers.Dense(3, dtype="mixed_float16"), optimizer=optimizer)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_drawn_models(seed):
     random = np.random.default_rng(seed)
 

@@ -26,7 +26,8 @@ class Averaging(keras_internals.Saveable):
     """
 
     def __init__(self, model: keras.Model, strategy: Any, frequency: int | None) -> None:
-        self._model = weakref.ref(model)  # Keras would save and load a plain attribute too.
+        # Keras would save and load the model again if it found it in a plain attribute.
+        self._model: Callable[[], Any] = weakref.ref(model)
         self._strategy = strategy
         self.frequency = frequency
         self.batches: int | None = None
@@ -73,7 +74,8 @@ class Averaging(keras_internals.Saveable):
 
     def traffic(self) -> tuple[list[AveragedVariable], list[AveragedVariable]]:
         """Return what an averaging sends in `gradient_dtype`, and what in full."""
-        return self._plan()[:2]
+        trained, plain, _ = self._plan()
+        return trained, plain
 
     def state(self, with_replicas: bool = True) -> dict[str, np.ndarray]:
         """Return the frequency and the outer momentum, and maybe each replica's own values."""

@@ -13,6 +13,8 @@ do_not_convert = tf.autograph.experimental.do_not_convert
 Batch = Any  # A nested structure of dense, sparse or ragged tensors, and None.
 Count = Any  # An int where it is known while tracing, else an int32 tensor.
 
+_UNEQUAL_ROWS = "To split a batch, every input, target and weight needs one row for each example."
+
 
 def count_rows(batch: Batch) -> Count:
     """Return the number of rows in `batch`."""
@@ -75,6 +77,8 @@ def shard_dataset(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:
 
     def shards(*parts: Batch) -> tf.data.Dataset:
         batch = parts if type(dataset.element_spec) is tuple else parts[0]
+        for leaf in filter(_has_rows, tf.nest.flatten(batch)):
+            tf.debugging.assert_equal(_rows_of(leaf), count_rows(batch), _UNEQUAL_ROWS)
         indices = tf.data.Dataset.range(count, output_type=tf.int32)
         return indices.map(do_not_convert(lambda index: shard(batch, index, count)))
 
@@ -111,8 +115,7 @@ def _split(leaf: Any, sizes: list[int]) -> list[Any]:
         return [leaf] * len(sizes)
     if leaf.shape[0] != sum(sizes):
         raise Error(
-            f"The arrays of a batch have {sum(sizes)} and {leaf.shape[0]} rows, so it cannot be "
-            "split over devices. Give every input, target and weight one row for each example."
+            f"The arrays of a batch have {sum(sizes)} and {leaf.shape[0]} rows. {_UNEQUAL_ROWS}"
         )
     if isinstance(leaf, tf.Tensor):
         return tf.split(leaf, sizes)

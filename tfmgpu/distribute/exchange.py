@@ -112,7 +112,8 @@ class Exchange:
         # NCCL's kernels wait for each other, which eager execution and branches do not allow.
         graph = tf.compat.v1.get_default_graph()
         straight = tf.inside_function() and not getattr(graph, "is_control_flow_graph", False)
-        if self.uses_nccl and straight and list(tensors) == list(receivers):
+        has_kernel = wire != tf.bfloat16
+        if self.uses_nccl and straight and has_kernel and list(tensors) == list(receivers):
             return self._sum_packed(tensors, wire)
         return self._sum_by_copying(tensors, receivers, wire)
 

@@ -49,11 +49,11 @@ class Pass:
         rows, model = batches.head(shard, 4), self.model
 
         def scalars(batch: Batch, share: Share) -> np.ndarray:
-            state = [(variable, variable) for variable in model.trainable_variables]
+            x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+            # In this scope Keras regularizes only the values that it is handed.
+            state = [(v, v) for v in model.trainable_weights if v.regularizer is not None]
             with keras.StatelessScope(state, collect_losses=True), share.active():
-                keras_internals.forward(
-                    model, *keras.utils.unpack_x_y_sample_weight(batch), self.training
-                )
+                keras_internals.forward(model, x, y, weights, self.training)
             return np.abs([float(term) for term in share.scalars])
 
         def sizes(summed: frozenset[int]) -> tuple[np.ndarray, np.ndarray]:
@@ -68,6 +68,12 @@ class Pass:
             # A term that only contains a sum is now made up for twice.
             part, whole = sizes(summed)
             return summed - frozenset(np.flatnonzero(part > 2 * whole).tolist())
+
+    def _compiled(self, function: Callable[[Batch], Any]) -> Callable[[Batch], Any]:
+        """Return `function`, under XLA if this pass uses it."""
+        if not self.jit_compile:
+            return function
+        return tf.function(function, jit_compile=True, autograph=False)
 
     def _run(self, batch: Batch, share: Share, differentiate: bool) -> Outcome:
         model = self.model
@@ -87,7 +93,8 @@ class Pass:
     def _denominators(self, batch: Batch) -> tf.Tensor:
         """Return what each mean in the loss divides by, for a pass that cannot stop to ask.
 
-        They follow from masks, weights and shapes, so next to nothing of the model runs.
+        They follow from masks, weights and shapes, so the model itself has to run only
+        where a shape is unknown, which under XLA none is.
         """
 
         def collect(batch: Batch) -> tf.Tensor:
@@ -101,7 +108,7 @@ class Pass:
             return tf.stack([*counts, 0.0])  # Never empty.
 
         with self._alone():
-            return tf_internals.call_pruned(collect, batch)
+            return self._compiled(lambda batch: tf_internals.call_pruned(collect, batch))(batch)
 
     def _apart(self, batch: Batch, share: Share, totals: tf.Tensor | None) -> Outcome:
         """Run without a word to other replicas, given the whole batch's denominators."""
@@ -114,9 +121,7 @@ class Pass:
             return self._run(batch, dataclasses.replace(share, total=total), self.training)
 
         with self._alone():
-            if self.jit_compile:
-                return tf.function(run, jit_compile=True, autograph=False)(batch)
-            return run(batch)
+            return self._compiled(run)(batch)
 
     def _in_pieces(self, shard: Batch, share: Share, pieces: batches.Count) -> Outcome:
         seeds = keras_internals.seed_states(self.model)
@@ -156,7 +161,8 @@ def _sum_over(
     A term is a tensor (of its given shape, if any), None, or slices, which stay slices.
     """
     graph = tf.function(terms, autograph=False).get_concrete_function(tf.TensorSpec([], tf.int32))
-    zeros, invariants = {}, {}
+    zeros: dict[int, Any] = {}
+    invariants: dict[int, Any] = {}
     for position, (term, shape) in enumerate(zip(graph.structured_outputs, shapes, strict=True)):
         if isinstance(term, tf.IndexedSlices):
             values = tf.zeros([0, *shape[1:]], term.dtype)

@@ -48,7 +48,7 @@ class PeriodicStep(TrainStep):
         averaging.batches += 1
         return logs
 
-    def run(self, shards: Shards, local: bool = False) -> Logs:  # type: ignore[override]
+    def run(self, shards: Shards, local: bool = False) -> Logs:
         if not local:
             return super().run(shards)
         logs = []
@@ -168,13 +168,13 @@ class PeriodicAveragingStrategy(MirroredStrategy):
             raise Error(
                 f"group_size must divide the {len(self.devices)} devices, got {group_size}."
             )
-        self.averaging_frequency = averaging_frequency
+        self.averaging_frequency: int | str = averaging_frequency
         self.warmup_steps = warmup_steps
         self.average_optimizer_state = average_optimizer_state
         self.outer_learning_rate = float(outer_learning_rate)
         self.outer_momentum = float(outer_momentum)
         self.report_score_after_averaging = report_score_after_averaging
-        self.group_size = group_size
+        self.group_size: int = group_size
 
     def synchronize(self, model: keras.Model) -> None:
         """Average now, unless the replicas already agree, as the end of `fit` does."""
