@@ -25,10 +25,15 @@ IDS, TAGS = sentences(22)
 WEIGHTS = np.random.default_rng(1).random(22).astype("f")
 LABELS = TAGS[:, 0]
 CASES = {}
+# A short last batch doubles the tracing, so only these keep theirs.
+WITH_SHORT_BATCH = {"two_heads", "scalar_mean", "masked_batch_norm", "steps_per_execution", "eager"}
 
 
 def case(name, build, x=X, y=Y, **options):
-    CASES[name] = build, (x, y), options
+    def cut(value):
+        return value[:20] if hasattr(value, "shape") and name not in WITH_SHORT_BATCH else value
+
+    CASES[name] = build, *keras.tree.map_structure(cut, ((x, y), options))
 
 
 def tagger(*middle, optimizer="sgd", loss=None, mask=True, **options):
@@ -190,6 +195,16 @@ def every_method(strategy):
         model.predict_on_batch(x),
         model.predict(x, 21, verbose=0),
     )
+
+
+def test_a_summed_term_that_starts_at_zero():
+    def run(strategy):
+        model = create(
+            lambda: mlp(layers.Dense(5, kernel_initializer="zeros"), Penalties()), strategy
+        )
+        return fit(model, X[:20], Y[:20])["loss"], model.get_weights()
+
+    assert_close(run(tfmgpu.MirroredStrategy(2)), run(None))
 
 
 def test_every_method():

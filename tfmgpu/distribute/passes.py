@@ -41,10 +41,11 @@ class Pass:
         with keras_internals.own_added_losses(self.model):
             return self._run(shard, share, self.training)
 
-    def find_summed_terms(self, shard: Batch, replica: int) -> frozenset[int]:
+    def find_summed_terms(self, shard: Batch, replica: int) -> tuple[frozenset[int], bool]:
         """Return which scalar terms of the loss are sums over the batch, and not means.
 
         Only their values can tell: a sum grows when the same few rows come several times.
+        Also returns whether a term was zero, and so told nothing.
         """
         rows, model = batches.head(shard, 4), self.model
 
@@ -63,11 +64,10 @@ class Pass:
         with self.strategy.scope(), self.strategy.extended.alone(replica):
             part, whole = sizes(frozenset())
             summed = frozenset(np.flatnonzero(whole > 2 * part).tolist())
-            if not summed:
-                return summed
-            # A term that only contains a sum is now made up for twice.
-            part, whole = sizes(summed)
-            return summed - frozenset(np.flatnonzero(part > 2 * whole).tolist())
+            if summed:  # A term that only contains a sum would be made up for twice.
+                part, whole = sizes(summed)
+                summed -= frozenset(np.flatnonzero(part > 2 * whole).tolist())
+        return summed, not whole.all()
 
     def _compiled(self, function: Callable[[Batch], Any]) -> Callable[[Batch], Any]:
         """Return `function`, under XLA if this pass uses it."""

@@ -94,6 +94,7 @@ class TestStep(Step):
         super().__init__(model, strategy)
         self._summed: frozenset[int] | None = None
         self._scalar_terms = 0
+        self._undecided_steps = 0  # Since a scalar term was zero, and so could be mean or sum.
 
     def on_shards(self, shards: Shards) -> Logs:
         self.strategy._before_inference(self.model)
@@ -103,6 +104,10 @@ class TestStep(Step):
         is_split = len(self.replicas) > 1 or hints_of(self.model).rows_per_pass
         if self._summed is None and is_split and not self.is_custom:
             self._find_summed_terms(shards, options)
+        elif self._undecided_steps:
+            self._undecided_steps += 1
+            if self._undecided_steps.bit_count() == 1:  # Ever more seldom.
+                self._find_summed_terms(shards, options)
         return super().execute(shards, *options)
 
     def run(self, shards: Shards, *options: Any) -> Logs:
@@ -150,8 +155,11 @@ class TestStep(Step):
                 return
         run = Pass(self.model, self.strategy, self.training, jit_compile=False, rows_per_pass=None)
         replica = next(iter(shards))
-        self._summed = run.find_summed_terms(shards[replica], replica)
-        if self._summed:
+        known = self._summed or frozenset()
+        found, undecided = run.find_summed_terms(shards[replica], replica)
+        self._summed = known | found
+        self._undecided_steps = max(1, self._undecided_steps) if undecided else 0
+        if self._summed != known:
             self._traced = Traced(self._run_in_scope)
 
     def _row_limit(self, shards: Shards) -> int | None:
