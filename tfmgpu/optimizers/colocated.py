@@ -12,6 +12,7 @@ from tfmgpu.optimizers import flow, gradients, internals
 class Colocated(keras.Optimizer):
     """An optimizer for variables that are spread over devices."""
 
+    @internals.unconverted
     def compute_gradients(
         self,
         loss: Callable[[], Any] | tf.Tensor,
@@ -30,6 +31,7 @@ class Colocated(keras.Optimizer):
             scaled, var_list, colocate_gradients_with_ops=colocate_gradients_with_ops
         )
 
+    @internals.unconverted
     def minimize(
         self,
         loss: Callable[[], Any] | tf.Tensor,
@@ -39,6 +41,7 @@ class Colocated(keras.Optimizer):
         """Take one step: `compute_gradients`, then `apply_gradients`."""
         self.apply_gradients(self.compute_gradients(loss, var_list, colocate_gradients_with_ops))
 
+    @internals.unconverted
     def build(self, variables: list[Any]) -> None:
         super().build(variables)
         gather_slots(self)
@@ -50,6 +53,7 @@ class Colocated(keras.Optimizer):
         with tf.init_scope(), tf.device(device):
             return super().add_variable_from_reference(reference_variable, *args, **kw)
 
+    @internals.unconverted
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
         apply = super().apply
         variables = internals.known_variables(self)

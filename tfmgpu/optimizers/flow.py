@@ -83,6 +83,8 @@ class Flow:
                 return _Fact(self.place_of_variable(tensor), False, 0)
             return _Fact(None, True, 0)
         op = tensor.op
+        if op.type == "ReadVariableOp" and op not in self._facts:
+            self.visit(op)  # TensorFlow makes these out of sight of device functions.
         if op in self._facts:
             return self._facts[op]
         is_placed = op.device and op.type not in ("Placeholder", "Const")

@@ -12,6 +12,7 @@ from tfmgpu.log import log
 from tfmgpu.optimizers import flow, internals
 
 
+@internals.unconverted
 def compute_gradients(
     loss: Callable[[], Any] | tf.Tensor,
     variables: Iterable[Any],
@@ -34,7 +35,9 @@ def compute_gradients(
         )
 
     def value() -> tf.Tensor:
-        result = loss() if callable(loss) else loss
+        result = loss
+        if callable(loss):
+            result = loss() if tf.executing_eagerly() else internals.converted(loss)()
         if not tf.is_tensor(result):
             raise Error(f"The loss function must return a tensor, got {result!r}.")
         return tf.convert_to_tensor(result)
@@ -49,7 +52,7 @@ def compute_gradients(
     if not tf.executing_eagerly():
         gradients = in_graph()
     elif colocate_gradients_with_ops and span_devices(variables):
-        gradients = run_as_graph(in_graph)
+        gradients = list(map(_beside, variables, run_as_graph(in_graph)))
     else:
         with tf.GradientTape() as tape:
             tape.watch([_stored(variable) for variable in variables])
@@ -69,7 +72,7 @@ def colocated_gradients(loss: tf.Tensor, variables: Sequence[Any]) -> list[Any]:
     start = flow.mark()
     with tf.device(None):
         gradients = _plain_gradients(loss, variables)
-        gradients = [_beside(v, g) for v, g in zip(variables, gradients, strict=True)]
+        gradients = list(map(_beside, variables, gradients))
     places, ops = flow.Flow(), flow.ops_since(start)
     for op in ops:
         forward = internals.forward_op(op)
@@ -129,4 +132,4 @@ def _beside(variable: Any, gradient: Any) -> Any:
         if isinstance(gradient, tf.IndexedSlices):
             values, indices = tf.identity(gradient.values), tf.identity(gradient.indices)
             return tf.IndexedSlices(values, indices, gradient.dense_shape)
-        return None if gradient is None else tf.ensure_shape(gradient, variable.shape)
+        return None if gradient is None else tf.identity(tf.ensure_shape(gradient, variable.shape))

@@ -3,11 +3,23 @@
 tests/optimizers/test_colocation.py fails when a release moves one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+
+def unconverted(function: Callable[..., Any]) -> Any:
+    """Keep AutoGraph from rewriting a function, without switching it off for the user's code."""
+    return autograph.autograph_artifact(function)
+
+
+def converted(function: Callable[..., Any]) -> Any:
+    """Return the user's function as the surrounding `tf.function` would have rewritten it."""
+    return autograph.tf_convert(function, tf.__internal__.autograph.control_status_ctx())
 
 
 def set_device(op: tf.Operation, device: str) -> None:
@@ -58,7 +70,7 @@ def move(variable: keras.Variable, device: str) -> bool:
     old = variable._value
     with tf.init_scope(), tf.device(device):
         # Not `tf.Variable`, which would let an open scope choose the device.
-        new = type(old)(
+        new = ResourceVariable(
             tf.identity(old),
             trainable=old.trainable,
             name=variable.name,

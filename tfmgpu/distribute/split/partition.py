@@ -29,8 +29,9 @@ class Costs:
         weights, gradients, slots, kept, passed_on, _ = np.cumsum(table, axis=0).T
         *_, most_kept, _, in_use = np.maximum.accumulate(table, axis=0).T
         if self.recompute:
-            length = segment_length(np.arange(len(table)))
-            in_use = in_use + np.minimum(length * most_kept, kept)
+            count = np.maximum(np.arange(len(table)), 1)
+            length = segment_length(count)
+            in_use = in_use + np.maximum(kept * length / count, most_kept)
             kept = passed_on / length
         return np.stack([weights, gradients, slots, kept + in_use / self.micro_batches], axis=1)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src import backend
+from keras.src.backend.common import stateless_scope
 from tensorflow.python.distribute import distribute_lib
 
 from tfmgpu.distribute import tf_internals
@@ -82,7 +82,7 @@ def own_variables(layer: keras.Layer) -> list[keras.Variable]:
 
 def is_inferring_shapes() -> bool:
     """Return whether Keras calls layers only to build them or to learn their shapes."""
-    return backend.in_stateless_scope()
+    return stateless_scope.in_stateless_scope()
 
 
 @functools.cache

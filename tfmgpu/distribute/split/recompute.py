@@ -40,7 +40,7 @@ def recompute(
     def again(tensor: tf.Tensor) -> tf.Tensor:
         return copies[tensor.op].outputs[tensor.value_index] if tensor.ref() in dropped else tensor
 
-    def copy_with_ancestors(op: tf.Operation, trigger: tf.Operation) -> None:
+    def copy_with_ancestors(op: tf.Operation, triggers: list[tf.Operation]) -> None:
         pending = [op]
         while pending:
             sources = [t.op for t in pending[-1].inputs if t.ref() in dropped]
@@ -48,7 +48,7 @@ def recompute(
                 pending += missing
             elif (op := pending.pop()) not in copies:
                 # Waiting also keeps the graph optimizer from merging the copy with the original.
-                copies[op] = _copy(op, [again(tensor) for tensor in op.inputs], trigger)
+                copies[op] = _copy(op, [again(tensor) for tensor in op.inputs], triggers)
 
     gradients = set(itertools.takewhile(lambda op: not internals.forward_op(op), backward))
     latest = backward[0]
@@ -56,7 +56,7 @@ def recompute(
         arrived = [t.op for t in op.inputs if t.op in gradients and not sizes.is_bookkeeping(t)]
         for index, tensor in enumerate(op.inputs):
             if tensor.ref() in dropped and op.type not in sizes.READS_SHAPE:
-                copy_with_ancestors(tensor.op, arrived[0] if arrived else latest)
+                copy_with_ancestors(tensor.op, arrived or [latest])
                 internals.replace_input(op, index, again(tensor))
         if op.type not in sizes.READS_SHAPE and any(t.op in gradients for t in op.inputs):
             gradients.add(op)
@@ -88,8 +88,8 @@ def _has_no_effect(op: tf.Operation) -> bool:
     return bool(bodies) and not reads_seed and all(map(_has_no_effect, inner))
 
 
-def _copy(op: tf.Operation, inputs: list[tf.Tensor], trigger: tf.Operation) -> tf.Operation:
-    with tf.device(op.device), tf.control_dependencies([trigger]):
+def _copy(op: tf.Operation, inputs: list[tf.Tensor], triggers: list[tf.Operation]) -> tf.Operation:
+    with tf.device(op.device), tf.control_dependencies(triggers):
         copy = private.create_op(op, inputs, f"recomputed/{op.name}")
     for new, old in zip(copy.outputs, op.outputs, strict=True):
         new.set_shape(old.shape)

@@ -16,7 +16,7 @@ from tfmgpu.errors import Error
 
 
 class PeakMemory(keras.callbacks.Callback):
-    """Adds the most bytes in use on each GPU to an epoch's logs, as `peak_bytes_gpu0` and so on.
+    """Adds the most bytes in use on each GPU to an epoch's logs, as `peak_bytes_gpu_0` and so on.
 
     List it before the callbacks that write the logs. CPU devices keep no such count.
     """
@@ -27,7 +27,7 @@ class PeakMemory(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         if logs is not None:
             for device, peak in memory.peak_bytes(self._devices()).items():
-                logs[f"peak_bytes_gpu{device.rpartition(':')[2]}"] = peak
+                logs[f"peak_bytes_gpu_{device.rpartition(':')[2]}"] = peak
 
     def _devices(self) -> list[str]:
         return getattr(self.model.distribute_strategy, "devices", None) or training_devices()
