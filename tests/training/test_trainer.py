@@ -11,6 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import tfmgpu
 from tests.training.runs import TINY, toy_flags, write_corpus
 from tfmgpu.training.folder import RunFolder
+from tfmgpu.training.options import TrainOptions
+from tfmgpu.training.plan import trial_plan
 
 STEPS = {
     "train_steps": 30,
@@ -99,7 +101,7 @@ def test_an_interrupted_run_ends_as_an_undisturbed_one(first, tmp_path):
     with (tmp_path / "metrics.jsonl").open("a") as log:
         log.write('{"split": "train", "step": 16}\n{"split": "tr')
 
-    resumed = tfmgpu.train(output_dir=tmp_path, cpu_devices=2, **STEPS)
+    resumed = tfmgpu.train(output_dir=tmp_path, cpu_devices=2)
     assert_same_ending(undisturbed.output_dir, tmp_path)
     for found, expected in zip(resumed.metrics, undisturbed.metrics, strict=True):
         assert found.pop("split") == expected.pop("split")
@@ -177,6 +179,33 @@ def test_fine_tuning_starts_from_the_weights_and_patience_ends_it(first, tmp_pat
     assert [line["loss"] for line in lines(run, "dev")] == pytest.approx([best] * 3, rel=1e-4)
 
 
+def test_fine_tuning_refuses_another_architecture(first, tmp_path):
+    flags = toy_flags(tmp_path, init_from=first[1].output_dir, hparams_set=None)
+    with pytest.raises(tfmgpu.Error, match="changes: num_heads from 2 to 4\\."):
+        tfmgpu.train(**flags | {"hparams": "num_heads=4,relu_dropout=0.3,batch_size=64"})
+
+
+def plan_of(**flags):
+    with trial_plan(TrainOptions.from_keywords(flags)) as plan:
+        return plan
+
+
+def test_epochs_count_what_was_done_at_another_batch_size(first, again):
+    done = lines(first[1], "train")[-1]["epoch"]
+    plan = plan_of(**again | {"train_steps": None, "epochs": done + 2, "cpu_devices": 1})
+    assert plan.record.train_steps == 30 + math.ceil(2 * plan.steps_per_epoch)
+
+
+def test_generated_data_needs_no_corpus_and_gets_a_set_that_suits_it(first, caplog):
+    data_dir = first[1].output_dir / "data"
+    plan = plan_of(
+        problem="translate", data_dir=data_dir, hparams="hidden_size=100", recompute=False
+    )
+    assert "chose --hparams_set=transformer_tiny" in caplog.text
+    assert (plan.hparams.hidden_size, plan.record.strategy) == (100, "mirrored")
+    assert plan.record.train_steps > plan.hparams.learning_rate_warmup_steps
+
+
 def test_a_global_batch_trains_alike_on_any_devices(tmp_path):
     plain = "layer_prepostprocess_dropout=0,attention_dropout=0,relu_dropout=0,optimizer=sgd"
     flags = toy_flags(tmp_path, train_steps=3, log_every=1, cpu_devices=1)
@@ -206,6 +235,7 @@ def test_a_run_goes_on_and_decodes_under_another_strategy(first, again):
     sentences = ["one dog city", "cat"]
     split = tfmgpu.load(again["output_dir"], devices=3, strategy="layer_split")
     assert split.predict(sentences) == first[1].predict(sentences)
+    assert len({weight.value.device for weight in split.model.weights}) == 3
     run = tfmgpu.train(**again | {"train_steps": 40, "micro_batches": 2})
     assert len(set(run.model.distribute_strategy.placement(run.model).values())) == 2
     before, after = (lines(one, "dev")[-1] for one in (first[1], run))

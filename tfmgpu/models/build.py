@@ -39,6 +39,8 @@ def build_model(
     source = registry.problem(problem) if isinstance(problem, str) else problem
     complete_hparams(name, hparams)
     check_hparams(name, hparams)
+    if "learning_rate" in hparams and "learning_rate_constant" in hparams:
+        log.warning("The hparam learning_rate has no effect here. Set learning_rate_constant.")
     model = make_model(name, source.spec(data_dir), hparams)
     replicas = tf.distribute.get_strategy().num_replicas_in_sync
     accumulates = hparams.global_batch_size > hparams.batch_size * replicas

@@ -35,6 +35,7 @@ class Record:
     spec: dict[str, Any]
     random_seed: int
     train_steps: int
+    cadence: dict[str, int]
     strategy: str
     strategy_options: dict[str, Any]
     init_from: str | None

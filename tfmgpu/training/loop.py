@@ -21,7 +21,7 @@ from tfmgpu.training import translation
 from tfmgpu.training.checkpoints import Checkpoint, Position
 from tfmgpu.training.folder import RunFolder
 from tfmgpu.training.metrics import MetricsLog
-from tfmgpu.training.options import TrainOptions
+from tfmgpu.training.options import Cadence
 from tfmgpu.training.plan import Plan
 from tfmgpu.training.progress import ProgressDisplay
 
@@ -39,14 +39,15 @@ class Loop:
         plan: Plan,
         folder: RunFolder,
         position: Position,
-        options: TrainOptions,
         callbacks: Sequence[keras.callbacks.Callback],
     ) -> None:
         self.model, self.plan, self.folder = model, plan, folder
-        self.position, self.options = position, options
-        self.last_step = plan.record.train_steps
-        self.eval_every = options.eval_every or min(max(round(self.last_step // 10, -2), 100), 2000)
-        self.save_every = options.save_every or self.eval_every
+        self.position, self.last_step = position, plan.record.train_steps
+        cadence = Cadence(**plan.record.cadence)
+        self.log_every, self.patience = cadence.log_every or 100, cadence.patience
+        self.keep_checkpoints = cadence.keep_checkpoints or 5
+        self.eval_every = cadence.eval_every or min(max(round(self.last_step // 10, -2), 100), 2000)
+        self.save_every = cadence.save_every or self.eval_every
         self.callbacks = keras.callbacks.CallbackList(
             list(callbacks),
             model=model,
@@ -62,12 +63,13 @@ class Loop:
         )
         self.logs: dict[str, Any] = {}  # Keras's running means, since its metrics were reset.
         self.steps_in_logs = 0
-        self.means: dict[str, float] = {}  # Those of the last line of the log.
+        self.means: dict[str, float] = {}  # Since the line of the log before the latest step.
 
-    def run(self) -> None:
+    def run(self, seconds: float) -> None:
+        """Train until there is a reason to stop, which the passing of `seconds` is too."""
         position = self.position
         self.began = time.monotonic() - position.wall_s
-        deadline = time.monotonic() + self.options.seconds()
+        deadline = time.monotonic() + seconds
         self.metrics = MetricsLog(self.folder.metrics_file, position.step, position.wall_s)
         with contextlib.closing(self.metrics):
             if reason := self._reason_to_stop(math.inf):
@@ -92,7 +94,7 @@ class Loop:
         while True:
             self._step(iterator, next_counts, display)
             step, reason = position.step, self._reason_to_stop(deadline)
-            if step % self.options.log_every == 0 or reason:
+            if step % self.log_every == 0 or reason:
                 self._log_training()
             if step % self.eval_every == 0 or reason:
                 self._evaluate()
@@ -131,7 +133,7 @@ class Loop:
             display.show(position.step, loss)
 
     def _reason_to_stop(self, deadline: float) -> str | None:
-        patience = self.options.patience
+        patience = self.patience
         if self.position.step >= self.last_step:
             return "the run is complete; a higher --train_steps goes on"
         if patience and self.position.evaluations_since_best >= patience:
@@ -146,13 +148,16 @@ class Loop:
         for name, mean in self.model.get_metrics_result().items() if steps else ():
             sums[name] = sums.get(name, 0.0) + float(mean) * steps
         self.position.unlogged_steps += steps
+        if steps:
+            self.means = {
+                name: total / self.position.unlogged_steps for name, total in sums.items()
+            }
         self.steps_in_logs = 0
         self.model.reset_metrics()
 
     def _log_training(self) -> None:
         self._collect_logs()
         position = self.position
-        self.means = {k: v / position.unlogged_steps for k, v in position.unlogged_sums.items()}
         position.unlogged_sums, position.unlogged_steps = {}, 0
         # float16 overflows now and then by design, and JSON has no infinity.
         norm = float(self.logs.get("gradient_norm", math.nan))
@@ -208,7 +213,7 @@ class Loop:
         self.folder.checkpoints.write(checkpoint)
         if position.best_step in (None, position.step):
             publish(checkpoint, self.plan, self.folder)
-        self.folder.checkpoints.prune(self.options.keep_checkpoints, position)
+        self.folder.checkpoints.prune(self.keep_checkpoints, position)
 
     def _peaks(self) -> dict[str, int]:
         return memory.peak_bytes(self.plan.devices)

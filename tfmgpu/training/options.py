@@ -82,7 +82,23 @@ class DataOptions(CorpusOptions):
 
 
 @dataclass(kw_only=True)
-class TrainOptions(DeviceOptions, DataOptions):
+class Cadence(Options):
+    """How often the loop does what. A run remembers these flags."""
+
+    log_every: int | None = None
+    """Steps between the lines of metrics.jsonl. The default is 100."""
+    eval_every: int | None = None
+    """Steps between evaluations. The default is a tenth of the run, within 100 to 2000."""
+    save_every: int | None = None
+    """Steps between checkpoints. The default is --eval_every."""
+    keep_checkpoints: int | None = None
+    """How many of the latest checkpoints to keep, beside the best. The default is 5."""
+    patience: int | None = None
+    """Stop after this many evaluations without a better dev loss."""
+
+
+@dataclass(kw_only=True)
+class TrainOptions(Cadence, DeviceOptions, DataOptions):
     output_dir: str | None = None
     """The run's folder. Training resumes if it holds a run."""
     model: str | None = None
@@ -99,18 +115,8 @@ class TrainOptions(DeviceOptions, DataOptions):
     """Passes over the training data, instead of --train_steps."""
     max_time: str | None = None
     """Evaluate, save and stop after this long, such as 90s, 30m or 12h."""
-    patience: int | None = None
-    """Stop after this many evaluations without a better dev loss."""
     random_seed: int | None = None
     """Seeds the weights, dropout and the order of the data. The default is 0."""
-    log_every: int = 100
-    """Steps between the lines of metrics.jsonl."""
-    eval_every: int | None = None
-    """Steps between evaluations. The default is a tenth of the run, within 100 to 2000."""
-    save_every: int | None = None
-    """Steps between checkpoints. The default is --eval_every."""
-    keep_checkpoints: int = 5
-    """How many of the latest checkpoints to keep, beside the best."""
     strategy: str | None = None
     """auto (the default), mirrored, periodic or layer_split."""
     averaging_frequency: str | None = None
@@ -123,8 +129,7 @@ class TrainOptions(DeviceOptions, DataOptions):
     """Show the memory that each device would need, and stop. Writes nothing into the run."""
 
     def __post_init__(self) -> None:
-        intervals = ("log_every", "eval_every", "save_every")
-        for name in ("train_steps", "patience", "keep_checkpoints", "micro_batches", *intervals):
+        for name in ("train_steps", "micro_batches", *self.given(Cadence)):
             if getattr(self, name) is not None:
                 require_int(f"--{name}", getattr(self, name))
         if self.random_seed is not None:
@@ -154,6 +159,8 @@ class TrainOptions(DeviceOptions, DataOptions):
             raise unknown_name("--strategy", self.strategy, STRATEGIES)
         name = self.strategy
         keywords = {f: v for f in _STRATEGY_OF_FLAG if (v := getattr(self, f)) is not None}
+        if self.recompute is False and name != "layer_split":
+            del keywords["recompute"]
         for flag in keywords:
             if name not in (None, "auto", _STRATEGY_OF_FLAG[flag]):
                 raise Error(f"--{flag} needs --strategy={_STRATEGY_OF_FLAG[flag]}, not {name}.")

@@ -25,14 +25,13 @@ from tfmgpu.hparams import HParams
 from tfmgpu.log import log
 from tfmgpu.models import build
 from tfmgpu.models.common_hparams import Recipe, add_common
+from tfmgpu.training import changes
+from tfmgpu.training.checkpoints import Position
 from tfmgpu.training.folder import Record, RunFolder
-from tfmgpu.training.options import CorpusOptions, DataOptions, DeviceOptions, TrainOptions
+from tfmgpu.training.options import Cadence, CorpusOptions, DataOptions, DeviceOptions, TrainOptions
 from tfmgpu.training.run import require_registered
 from tfmgpu.training.strategies import count_replicas, make_strategy
 from tfmgpu.version import __version__
-
-# What a run may change as it goes on, since its weights and optimizer still mean the same.
-_ADJUSTABLE = ("batch_size", "global_batch_size", "precision", "clip_grad_norm", "learning_rate")
 
 
 @dataclass
@@ -96,25 +95,32 @@ def make_plan(options: TrainOptions, folder: RunFolder, devices: list[str]) -> P
         raise Error(f"The problem {problem.name} has no default model. Choose one with --model.")
     seed = _first(options.random_seed, earlier and earlier.random_seed, 0)
 
+    suggest = getattr(registry.model(model), "suggest_recipe", None)
+    is_free = suggest and not (
+        inherited or options.hparams_set or isinstance(options.hparams, HParams)
+    )
+
     # Settled once before the data too, so that a mistake costs no wait.
-    hparams_set, hparams = _choose_hparams(options, model, inherited)
+    smallest = suggest(0) if suggest and is_free else None
+    hparams_set, hparams = _choose_hparams(options, model, inherited, smallest)
     if earlier:
         names = {"problem": problem.name, "model": model, "random_seed": seed}
-        _check_same_run(folder, earlier, names, hparams)
+        changes.check_resume(earlier, names, hparams)
+    elif inherited:
+        changes.check_fine_tuning(inherited, model, hparams)
 
     data_dir = folder.path / (earlier.data_dir if earlier else "data")
     data_dir = Path(options.data_dir).expanduser() if options.data_dir else data_dir
     data = _ready_data(options, problem, data_dir, earlier)
-    suggest = getattr(registry.model(model), "suggest_recipe", None)
     tokens = data["splits"]["train"]["target_tokens"]
     recipe = suggest(tokens) if suggest else Recipe("", {}, epochs=20, min_steps=1000)
-    if suggest and not (inherited or options.hparams_set or isinstance(options.hparams, HParams)):
+    if is_free:
         recipe = recipe._replace(overrides=recipe.overrides | _without_outliers(problem, data_dir))
         hparams_set, hparams = _choose_hparams(options, model, None, recipe)
-        changes = ",".join(f"{name}={hparams.get(name)}" for name in recipe.overrides)
+        chosen = ",".join(f"{name}={hparams.get(name)}" for name in recipe.overrides)
         log.info(
             f"For {tokens:,} target tokens, chose --hparams_set={hparams_set}"
-            + (f" with {changes}." if changes else ".")
+            + (f" with {chosen}." if chosen else ".")
         )
 
     strategy, strategy_options = _choose_strategy(options, earlier)
@@ -130,7 +136,8 @@ def make_plan(options: TrainOptions, folder: RunFolder, devices: list[str]) -> P
         hparams=hparams.values(),
         spec=dataclasses.asdict(problem.spec(data_dir)),
         random_seed=seed,
-        train_steps=_choose_steps(options, earlier, recipe, steps_per_epoch),
+        train_steps=_choose_steps(options, folder, earlier, recipe, steps_per_epoch),
+        cadence=(earlier.cadence if earlier else {}) | options.given(Cadence),
         strategy=strategy,
         strategy_options=strategy_options,
         init_from=earlier.init_from if earlier else _absolute(options.init_from),
@@ -193,39 +200,19 @@ def _default_set(model: str) -> str:
     return getattr(registry.model(model), "default_hparams_set", namesake)
 
 
-def _check_same_run(
-    folder: RunFolder, earlier: Record, names: dict[str, Any], hparams: HParams
-) -> None:
-    before = {name: getattr(earlier, name) for name in names} | earlier.hparams
-    after = names | hparams.values()
-    changes = {
-        name: f"{name} from {before.get(name)} to {after.get(name)}"
-        for name in before | after
-        if before.get(name) != after.get(name)
-    }
-    refused = [text for name, text in changes.items() if not name.startswith(_ADJUSTABLE)]
-    if refused:
-        raise Error(
-            f"{folder.path} holds a run that cannot go on with these changes: "
-            f"{'; '.join(refused)}. Undo them, or train in a new --output_dir."
-        )
-    if changes:
-        log.warning("The run goes on with changes: %s.", "; ".join(changes.values()))
-
-
 def _ready_data(
     options: TrainOptions, problem: Text2TextProblem, data_dir: Path, earlier: Record | None
 ) -> dict[str, Any]:
-    if earlier is None:
-        return problem.generate_data(data_dir, options.tmp_dir)
-    if not problem.has_split("train", data_dir):
-        data = problem.generate_data(data_dir, options.tmp_dir)
-    elif options.problem or options.given(CorpusOptions):
-        problem.keep_data()
-        data = problem.generate_data(data_dir, options.tmp_dir)
-    else:  # Told only the folder, a run goes on even if its corpus is gone.
+    exists = problem.has_split("train", data_dir)
+    lacks_corpus = "train" in problem.data_options and not problem.options
+    only_the_folder = earlier and not (options.problem or options.given(CorpusOptions))
+    if exists and (lacks_corpus or only_the_folder):
         data = problem.summary(data_dir)
-    if data["data_id"] != earlier.data_id:
+    else:
+        if earlier:
+            problem.keep_data()
+        data = problem.generate_data(data_dir, options.tmp_dir)
+    if earlier and data["data_id"] != earlier.data_id:
         raise Error(
             f"The data in {data_dir} is not what this run was trained on. Go back to the first "
             "data, or fine-tune on the new: train in a new --output_dir with --init_from."
@@ -241,10 +228,16 @@ def _choose_strategy(options: TrainOptions, earlier: Record | None) -> tuple[str
 
 
 def _choose_steps(
-    options: TrainOptions, earlier: Record | None, recipe: Recipe, steps_per_epoch: float
+    options: TrainOptions,
+    folder: RunFolder,
+    earlier: Record | None,
+    recipe: Recipe,
+    steps_per_epoch: float,
 ) -> int:
     if options.epochs is not None:
-        return math.ceil(options.epochs * steps_per_epoch)
+        # Earlier steps may have had another size. The margin absorbs rounding in their sum.
+        done = folder.checkpoints.latest().position if earlier else Position()
+        return max(1, done.step + math.ceil((options.epochs - done.epoch) * steps_per_epoch - 1e-3))
     if steps := _first(options.train_steps, earlier and earlier.train_steps):
         return steps
     steps = max(recipe.min_steps, 100 * math.ceil(recipe.epochs * steps_per_epoch / 100))

@@ -9,6 +9,7 @@ import keras
 from tfmgpu import registry
 from tfmgpu.data import Text2TextProblem, TextSpec, read_parallel
 from tfmgpu.data.text import evaluation_batches
+from tfmgpu.distribute.split import LayerSplitStrategy
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike
 from tfmgpu.hparams import HParams
@@ -82,6 +83,10 @@ class Run:
         self.output_dir: Path = folder.path
         self._folder, self._record = folder, record
         self._encoders = folder.read_encoders(record)
+        if isinstance(model.distribute_strategy, LayerSplitStrategy):
+            # Beam search calls the layers itself, so nothing else would move them off the host.
+            batches = evaluation_batches([("", "")], self._encoders, self.hparams)
+            model.distribute_strategy.prepare(model, next(iter(batches)))
         self._translators: dict[str, translation.Translator] = {}
 
     @property

@@ -53,8 +53,8 @@ def train_in_folder(
             model.optimizer.build(model.trainable_variables)
         position = _starting_position(model, plan, folder)
         folder.write_record(plan.record, plan.problem.feature_encoders(plan.data_dir))
-        loop = Loop(model, plan, folder, position, options, callbacks)
-        loop.run()
+        loop = Loop(model, plan, folder, position, callbacks)
+        loop.run(options.seconds())
     dev = [line for line in loop.metrics.lines if line["split"] == "dev"]
     return {
         "output_dir": str(folder.path),
@@ -71,7 +71,8 @@ def dry_run(options: TrainOptions) -> MemoryEstimate:
     """Return the memory that training would take on each device."""
     with trial_plan(options) as plan:
         estimate = _set_up(plan)[1]
-    if largest := int(plan.hparams.batch_size * estimate.largest_batch_factor):
+    share = plan.hparams.global_batch_size / plan.replicas or math.inf
+    if largest := int(min(plan.hparams.batch_size, share) * estimate.largest_batch_factor):
         log.info(f"By the estimate, batch_size could be up to about {largest:,}.")
     return estimate
 
@@ -110,6 +111,11 @@ def _announce(plan: Plan, model: keras.Model) -> None:
         f"Model: {plan.record.model}, {model.count_params():,} parameters; "
         f"{plan.record.train_steps:,} steps, {plan.steps_per_epoch:,.1f} to an epoch."
     )
+    if plan.record.train_steps < hparams.learning_rate_warmup_steps:
+        log.warning(
+            f"The run ends within its warm-up of {hparams.learning_rate_warmup_steps:,} steps. "
+            "Lower learning_rate_warmup_steps, or train for longer."
+        )
 
 
 def _starting_position(model: keras.Model, plan: Plan, folder: RunFolder) -> Position:

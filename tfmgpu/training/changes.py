@@ -1,0 +1,52 @@
+"""Which settings may differ from those of the run that training goes on from."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tfmgpu.errors import Error
+from tfmgpu.hparams import HParams
+from tfmgpu.log import log
+from tfmgpu.models.common_hparams import basic
+from tfmgpu.training.folder import Record
+
+# With other values of these, a run's weights, optimizer and losses still mean the same.
+_ADJUSTABLE = ("batch_size", "global_batch_size", "precision", "clip_grad_norm", "learning_rate")
+
+
+def check_resume(earlier: Record, names: dict[str, Any], hparams: HParams) -> None:
+    """Refuse what would spoil a run, and mention what would not."""
+    allowed, refused = _differences(earlier, names, hparams, lambda n: n.startswith(_ADJUSTABLE))
+    if refused:
+        raise Error(
+            f"The run in --output_dir cannot go on with these changes: {refused}. "
+            "Undo them, or train in a new --output_dir."
+        )
+    if allowed:
+        log.warning("The run goes on with changes: %s.", allowed)
+
+
+def check_fine_tuning(parent: Record, model: str, hparams: HParams) -> None:
+    """Refuse another architecture. Keras would load what weights fit, and drop the rest."""
+    common = basic()
+
+    def is_about_training(name: str) -> bool:
+        return name in common or "dropout" in name or name in ("pack_sequences", "learning_rate")
+
+    if refused := _differences(parent, {"model": model}, hparams, is_about_training)[1]:
+        raise Error(
+            f"The weights of --init_from do not fit with these changes: {refused}. "
+            "Undo them; without --hparams_set, the hparams are that run's."
+        )
+
+
+def _differences(
+    record: Record, names: dict[str, Any], hparams: HParams, is_allowed: Callable[[str], bool]
+) -> tuple[str, str]:
+    """Return the allowed and the other differences, in words."""
+    before = {name: getattr(record, name) for name in names} | record.hparams
+    after = names | hparams.values()
+    found: dict[bool, list[str]] = {True: [], False: []}
+    for name in before | after:
+        if before.get(name) != after.get(name):
+            found[is_allowed(name)].append(f"{name} from {before.get(name)} to {after.get(name)}")
+    return "; ".join(found[True]), "; ".join(found[False])
