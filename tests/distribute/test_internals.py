@@ -20,7 +20,9 @@ def test_keras_still_has_what_is_hooked(hook):
         assert len(ours) == len(inspect.signature(getattr(owner, name)).parameters), name
 
 
-@pytest.mark.parametrize("ours", [tf_internals.Extended, tf_internals.AveragedVariable])
+@pytest.mark.parametrize(
+    "ours", [tf_internals.Extended, tf_internals.SplitExtended, tf_internals.AveragedVariable]
+)
 def test_tensorflow_still_has_what_is_overridden(ours):
     added = {"_confined", "_own_values", "_reads_as_mean", "_mean", "_abc_impl"}
     overridden = {name for name in vars(ours) if name.startswith("_") and not name.endswith("__")}
@@ -43,10 +45,24 @@ def test_private_attributes_are_still_there():
         (tf.distribute.MirroredStrategy, "_collective_key_base"),
         (tf.distribute.ReplicaContext, "_replica_id"),
         (tf.Graph, "_distribution_strategy_stack _variable_creator_stack"),
+        (tf.Graph, "_get_function _create_op_internal"),
+        (tf.Operation, "_add_control_input"),
+        (strategy.extended, "_retrace_functions_for_each_device _local_results"),
+        (model, "_non_trainable_variables"),
         (dataset, "_enable_get_next_as_optional"),
     ]
     missing = [name for owner, names in used for name in names.split() if not hasattr(owner, name)]
     assert not missing, f"A release has moved {missing}: update tfmgpu/distribute/*_internals.py."
+
+
+def test_the_insides_of_loops_and_functions_can_still_be_found():
+    @tf.function
+    def loop(x):
+        return tf.while_loop(lambda x: x < 9, lambda x: [x + 1], [tf.function(tf.sin)(x)])
+
+    ops = loop.get_concrete_function(tf.constant(0.0)).graph.get_operations()
+    inside = [graph for op in ops for graph in tf_internals.inner_graphs(op)]
+    assert {"Sin", "AddV2"} <= {op.type for graph in inside for op in graph.get_operations()}
 
 
 def test_tensorflows_own_strategy_is_untouched():

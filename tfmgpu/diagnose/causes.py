@@ -36,10 +36,10 @@ def find_causes(alone: Trial, spread: Trial, strategy: Any, batch: batches.Batch
             "device: gradients are summed and logs averaged. Move the loss into compute_loss "
             "and remove train_step, or divide the loss by the global batch size."
         )
-    causes += _layers(model, batch)
+    causes += _layers(model, batch, getattr(strategy, "micro_batches", None))
     if not causes:  # Otherwise the logs differ merely as a consequence.
         causes += _losses_and_metrics(model, differing_logs(alone.logs[0], spread.logs[0]))
-    if strategy.gradient_dtype:
+    if getattr(strategy, "gradient_dtype", None):
         causes.append(
             f"gradient_dtype={strategy.gradient_dtype!r} rounds the gradients on their way "
             "between devices. Leave it out for the exact result."
@@ -47,13 +47,20 @@ def find_causes(alone: Trial, spread: Trial, strategy: Any, batch: batches.Batch
     return causes
 
 
-def _layers(model: keras.Model, batch: batches.Batch) -> list[str]:
+def _layers(model: keras.Model, batch: batches.Batch, micro_batches: int | None) -> list[str]:
     layers = keras_internals.layers_of(model)
     norms = [x for x in layers if isinstance(x, keras.layers.BatchNormalization) and x.trainable]
     in_pieces = hints_of(model).rows_per_pass is not None
     local = [layer.name for layer in norms if in_pieces or not layer.synchronized]
     causes = []
-    if local:
+    if micro_batches is not None:  # One replica, which has nothing to synchronize with.
+        if norms and (in_pieces or micro_batches > 1):
+            causes.append(
+                f"BatchNormalization ({', '.join(layer.name for layer in norms)}) takes its "
+                "statistics from one piece of the batch. With micro_batches=1 and no "
+                "accumulation, it takes the whole batch's."
+            )
+    elif local:
         remedy = "let the batch go in one piece and " if in_pieces else ""
         causes.append(
             f"BatchNormalization ({', '.join(local)}) takes its statistics from one device's "

@@ -14,6 +14,7 @@ from tfmgpu.diagnose import causes, trial
 from tfmgpu.diagnose.trial import Trial
 from tfmgpu.distribute import MirroredStrategy, PeriodicAveragingStrategy, batches, keras_internals
 from tfmgpu.distribute.batches import Batch
+from tfmgpu.distribute.strategy import Strategy
 from tfmgpu.errors import Error, require_int
 
 TOLERANCE = 1e-5
@@ -79,7 +80,7 @@ def verify(
     *,
     batch_size: int | None = None,
     steps: int = 10,
-    strategy: MirroredStrategy | None = None,
+    strategy: Strategy | None = None,
 ) -> Verification:
     """Train a model with stock Keras on one device and under a strategy, and compare.
 
@@ -102,7 +103,7 @@ def verify(
     if tf.distribute.has_strategy():
         raise Error("verify opens the scope itself. Call it outside, and pass strategy=.")
     strategy = strategy or MirroredStrategy()
-    if not isinstance(strategy, MirroredStrategy):
+    if not isinstance(strategy, Strategy):
         raise Error(f"strategy must be one of tfmgpu's, got {strategy!r}.")
     may_part = isinstance(strategy, PeriodicAveragingStrategy) and strategy.averaging_frequency != 1
     distinct, held_out = _draw_batches(x, y, batch_size, steps, hold_out=may_part)
@@ -111,7 +112,7 @@ def verify(
     reference = trial.prepare(build_model, data[0], None)
     start = reference.get_weights()
 
-    def run(batches: list[Batch], strategy: MirroredStrategy | None = None) -> Trial:
+    def run(batches: list[Batch], strategy: Strategy | None = None) -> Trial:
         model = trial.prepare(build_model, batches[0], strategy)
         if model is reference:
             raise Error("build_model() must return a new model every time it is called.")

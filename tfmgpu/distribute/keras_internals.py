@@ -13,6 +13,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src import backend
+from keras.src.backend.common import stateless_scope
 from keras.src.backend.tensorflow import trainer
 from keras.src.losses import loss as loss_module
 from keras.src.random import seed_generator
@@ -31,6 +32,22 @@ supports_jit = base_trainer.model_supports_jit
 def layers_of(model: keras.Model) -> list[keras.Layer]:
     """Return the model and all layers in it, at any depth."""
     return model._flatten_layers()
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """Return the layers directly inside a layer or a model."""
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """Return the layer's weights and seeds, without those of the layers in it."""
+    seeds = [generator.state for generator in layer._seed_generators]
+    return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
+
+
+def is_inferring_shapes() -> bool:
+    """Return whether Keras calls layers only to build them or to learn their shapes."""
+    return stateless_scope.in_stateless_scope()
 
 
 def seed_states(model: keras.Model) -> list[keras.Variable]:
@@ -203,19 +220,30 @@ def _hook(owner: Any, name: str) -> Callable[[Callable[..., Any]], Callable[...,
     return register
 
 
+hook_train_step = _hook(trainer.Trainer, "train_step")
+
+
 @functools.cache
 def install_hooks() -> None:
-    """Put the hooks in place; the first strategy to be created does."""
+    """Put the hooks in place; the first strategy or `OnDevice` to be created does."""
+    for hook in _HOOKS:
+        _install(*hook)
 
-    def bind(stock: Any, replacement: Any) -> Any:
-        @functools.wraps(stock)
-        def hooked(*args: Any, **kwargs: Any) -> Any:
-            return replacement(stock, *args, **kwargs)
 
-        return tf.autograph.experimental.do_not_convert(hooked)
+@functools.cache
+def route_layer_calls(route: Callable[..., Any]) -> None:
+    """Send every call of a layer through `route(stock, layer, *args, **kwargs)`."""
+    _install(keras.Layer, "__call__", route)
 
-    for owner, name, replacement in _HOOKS:
-        setattr(owner, name, bind(getattr(owner, name), replacement))
+
+def _install(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return replacement(stock, *args, **kwargs)
+
+    setattr(owner, name, tf.autograph.experimental.do_not_convert(hooked))
 
 
 def _strategy_of(model: keras.Model) -> Any:
@@ -282,7 +310,7 @@ def _feed(stock: Any, epochs: Any, distribute_strategy: Any = None, *args: Any, 
 @_hook(base_trainer.BaseTrainer, "_resolve_auto_jit_compile")
 def _auto_jit(stock: Any, model: keras.Model) -> bool:
     strategy = _strategy_of(model)
-    return stock(model) if strategy is None else strategy._on_gpus and strategy._allows_xla(model)
+    return stock(model) if strategy is None else strategy._prefers_xla(model)
 
 
 @_hook(base_trainer, "_uses_multi_replica_tf_distribute")

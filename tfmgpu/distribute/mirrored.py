@@ -1,22 +1,21 @@
 """Synchronous data parallelism on one host."""
 
-import random
 from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tfmgpu.devices import training_devices
-from tfmgpu.distribute import batches, keras_internals, step, tf_internals
+from tfmgpu.distribute import batches, keras_internals, tf_internals
 from tfmgpu.distribute.exchange import Exchange
 from tfmgpu.distribute.hints import hints_of
+from tfmgpu.distribute.strategy import Strategy
 from tfmgpu.errors import Error, require_int
 from tfmgpu.log import log
 
 
-class MirroredStrategy(tf_internals.Strategy):
+class MirroredStrategy(Strategy):
     """Trains a Keras model on several devices, with the result that one device gives.
 
     Create and compile the model inside `strategy.scope()`, then call `fit` as ever: its
@@ -29,12 +28,6 @@ class MirroredStrategy(tf_internals.Strategy):
         gradient_dtype: "bfloat16" or "float16" halves the traffic between devices.
         prefetch_buffer: How many batches wait, ready, for each device.
     """
-
-    _steps: dict[str, type[step.Step]] = {
-        "train": step.TrainStep,
-        "test": step.TestStep,
-        "predict": step.PredictStep,
-    }
 
     def __init__(
         self,
@@ -60,9 +53,6 @@ class MirroredStrategy(tf_internals.Strategy):
         nccl = self._exchange.uses_nccl
         reducer = tf.distribute.NcclAllReduce() if nccl else tf.distribute.ReductionToOneDevice()
         super().__init__(self.devices, reducer)
-        keras_internals.install_hooks()
-        with tf_internals.outside_any_scope(), self.scope():
-            self._seeds = keras.random.SeedGenerator(_peek_at_random())  # For unseeded draws.
 
     def experimental_distribute_dataset(
         self, dataset: tf.data.Dataset, options: tf.distribute.InputOptions | None = None
@@ -76,34 +66,7 @@ class MirroredStrategy(tf_internals.Strategy):
         tf_internals.promise_full_rounds(distributed)
         return distributed
 
-    def synchronize(self, model: keras.Model) -> None:
-        """Make all replicas hold the same model, as the end of `fit` does. Here they always do."""
-
-    def state(self, model: keras.Model) -> dict[str, np.ndarray]:
-        """Return what an exact resume needs beside the model's and optimizer's variables."""
-        return {}
-
-    def restore_state(self, model: keras.Model, state: dict[str, np.ndarray]) -> None:
-        """Go on from `state`, once the variables are assigned. Any strategy's state will do."""
-
-    def _make_function(self, model: keras.Model, kind: str) -> step.Step:
-        return self._steps[kind](model, self)
-
-    def _reseed(self) -> None:
-        """Make unseeded draws follow `keras.utils.set_random_seed`."""
-        self._seeds.state.assign([_peek_at_random(), 0])
-
-    def _on_compile(self, model: keras.Model) -> None:
-        """Called when `model` has been compiled."""
-
-    def _on_train_end(self, model: keras.Model) -> None:
-        """Called when `fit` has taken its last step, before the callbacks hear of it."""
-
-    def _before_inference(self, model: keras.Model) -> None:
-        """Make every replica hold the weights that a reader of the model should see."""
-
     def _feed(self, dataset: Any, prefetched: bool) -> Any:
-        """Return what Keras iterates over in place of `dataset`."""
         if isinstance(dataset, tf.distribute.DistributedDataset):
             return dataset
         if self._on_gpus:
@@ -116,30 +79,7 @@ class MirroredStrategy(tf_internals.Strategy):
         )
 
     def _check(self, model: keras.Model) -> None:
-        """Refuse a model that cannot run on these devices."""
-
-        def is_foreign(variable: keras.Variable) -> bool:
-            return (
-                getattr(keras_internals.stored(variable), "distribute_strategy", None) is not self
-            )
-
-        remedy = "Build or load it inside `with strategy.scope():`."
-        if keras_internals.home_of(model) is not self:
-            raise Error(
-                f"The model {model.name!r} was created outside the strategy's scope. {remedy}"
-            )
-        if tf.distribute.has_strategy() and tf.distribute.get_strategy() is not self:
-            raise Error(f"The model {model.name!r} belongs to another strategy's scope. {remedy}")
-        for weight in filter(is_foreign, model.trainable_weights):
-            raise Error(
-                f"The layer of {weight.path!r} was built outside the strategy's scope. {remedy}"
-            )
-        optimizer = getattr(model, "optimizer", None)
-        if optimizer is not None and any(map(is_foreign, optimizer.variables)):
-            raise Error(
-                f"The optimizer {optimizer.name!r} was already used outside the strategy's scope. "
-                "Compile the model with a new optimizer."
-            )
+        super()._check(model)
         for layer in keras_internals.layers_of(model):
             if len(self.devices) > 1 and isinstance(layer, keras.layers.RNN) and layer.stateful:
                 raise Error(
@@ -152,6 +92,9 @@ class MirroredStrategy(tf_internals.Strategy):
         waits = len(self.devices) > 1 and any(getattr(x, "synchronized", False) for x in layers)
         return keras_internals.supports_jit(model) and not waits
 
+    def _prefers_xla(self, model: keras.Model) -> bool:
+        return self._on_gpus and self._allows_xla(model)
+
     def _wants_xla(self, model: keras.Model) -> bool:
         choices = (self.jit_compile, hints_of(model).jit_compile, model.jit_compile)
         wanted = next(choice for choice in choices if choice not in ("auto", None))
@@ -159,10 +102,3 @@ class MirroredStrategy(tf_internals.Strategy):
             log.warning(f"Some layers of {model.name!r} cannot run under XLA, so it is left off.")
             return False
         return bool(wanted)
-
-
-def _peek_at_random() -> int:
-    """Return a seed from Python's generator without advancing it, as weights depend on it."""
-    generator = random.Random()
-    generator.setstate(random.getstate())
-    return generator.getrandbits(30)

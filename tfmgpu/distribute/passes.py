@@ -81,14 +81,17 @@ class Pass:
         with share.active():
             with tf.GradientTape(watch_accessed_variables=differentiate) as tape:
                 y_pred, loss = keras_internals.forward(model, x, y, weights, self.training)
-                # Keras minimizes the sum of a loss that is not reduced.
-                objective = loss if loss.shape.rank else loss * tf.cast(share.fraction, loss.dtype)
-                if differentiate and model.optimizer is not None:
-                    objective = model.optimizer.scale_loss(objective)
+                objective = self._objective(loss, share) if differentiate else loss
             keras_internals.track_loss(model, loss, batches.count_rows(batch))
             variables = model.trainable_weights if differentiate else []
             gradients = tape.gradient(objective, variables) if variables else []
             return Outcome(gradients, model.compute_metrics(x, y, y_pred, sample_weight=weights))
+
+    def _objective(self, loss: tf.Tensor, share: Share) -> tf.Tensor:
+        """Return what to differentiate. Keras minimizes the sum of a loss that is not reduced."""
+        objective = loss if loss.shape.rank else loss * tf.cast(share.fraction, loss.dtype)
+        optimizer = self.model.optimizer
+        return objective if optimizer is None else optimizer.scale_loss(objective)
 
     def _denominators(self, batch: Batch) -> tf.Tensor:
         """Return what each mean in the loss divides by, for a pass that cannot stop to ask.

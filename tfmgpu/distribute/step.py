@@ -15,6 +15,7 @@ from tfmgpu.distribute.batches import Batch
 from tfmgpu.distribute.hints import hints_of
 from tfmgpu.distribute.passes import Outcome, Pass
 from tfmgpu.distribute.share import Share
+from tfmgpu.distribute.split.usage import advice_on_memory
 from tfmgpu.distribute.tracing import Shards, Traced
 
 Logs = dict[str, Any]
@@ -29,7 +30,7 @@ class Step:
     def __init__(self, model: keras.Model, strategy: Any) -> None:
         self.model = model
         self.strategy = strategy
-        self.replicas = tuple(range(len(strategy.devices)))
+        self.replicas = tuple(range(len(strategy.extended.worker_devices)))
         self.is_custom = keras_internals.overrides(model, self.method)
         self._traced = Traced(self._run_in_scope)
         self._built = False
@@ -43,7 +44,11 @@ class Step:
 
     def on_batch(self, batch: Batch) -> Any:
         """Take one step on a global or an already distributed batch."""
-        shards = dict(enumerate(batches.to_shards(batch, self.strategy)))
+        parts = batches.to_shards(batch, self.strategy)
+        with advice_on_memory(self.model, parts, training=self.method == "train_step"):
+            return self._on_parts(dict(enumerate(parts)))
+
+    def _on_parts(self, shards: Shards) -> Any:
         if not self._built:
             self._build(shards[0])
         if len(shards) > 1 and not self.is_custom:
@@ -101,8 +106,7 @@ class TestStep(Step):
         return self.execute(shards)
 
     def execute(self, shards: Shards, *options: Hashable) -> Logs:
-        is_split = len(self.replicas) > 1 or hints_of(self.model).rows_per_pass
-        if self._summed is None and is_split and not self.is_custom:
+        if self._summed is None and self._splits_batches() and not self.is_custom:
             self._find_summed_terms(shards, options)
         elif self._undecided_steps:
             self._undecided_steps += 1
@@ -126,9 +130,7 @@ class TestStep(Step):
     def passes(self, shards: Shards) -> tuple[dict[int, Outcome], dict[int, Share]]:
         """Run the model on shards that make up one batch, each weighted by its true share."""
         shares = self._shares(shards)
-        run = Pass(
-            self.model, self.strategy, self.training, self.jit_compile, self._row_limit(shards)
-        )
+        run = self._pass(self._row_limit(shards))
         outcomes = self.strategy.extended.run_together(
             list(shards), lambda replica: run(shards[replica], shares[replica], len(shards) > 1)
         )
@@ -145,6 +147,12 @@ class TestStep(Step):
 
         names = next(iter(outcomes.values())).logs
         return {name: results[name] if name in results else mean(name) for name in names}
+
+    def _pass(self, rows_per_pass: int | None) -> Pass:
+        return Pass(self.model, self.strategy, self.training, self.jit_compile, rows_per_pass)
+
+    def _splits_batches(self) -> bool:
+        return len(self.replicas) > 1 or bool(hints_of(self.model).rows_per_pass)
 
     def _find_summed_terms(self, shards: Shards, options: tuple[Hashable, ...]) -> None:
         if not self.is_eager:  # The trace shows whether there is anything to find.

@@ -11,6 +11,11 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib, mirrored_strategy, values, values_util
+from tensorflow.python.eager.polymorphic_function import atomic_function
+
+from tfmgpu.optimizers.colocated import LoneReplica
+
+HOST = "/device:CPU:0"
 
 # Collective keys are process-wide, and TensorFlow starts every strategy at the same one.
 _collective_key_bases = itertools.count(100_000, 1_000)
@@ -21,13 +26,6 @@ class _Team(threading.local):
 
     replicas: tuple[int, ...] | None = None
     alone = False
-
-
-class _AloneContext(tf.distribute.ReplicaContext):
-    """The context of a replica that has nobody to wait for."""
-
-    def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
-        return value
 
 
 class Extended(mirrored_strategy.MirroredExtended):
@@ -43,7 +41,7 @@ class Extended(mirrored_strategy.MirroredExtended):
 
         Unlike under `strategy.run`, such code may sit in a branch, a loop or an XLA function.
         """
-        context = _AloneContext(self._container_strategy(), replica)
+        context = LoneReplica(self._container_strategy(), replica)
         with self._confined((replica,), alone=True), tf.device(self._devices[replica]), context:
             yield
 
@@ -112,14 +110,47 @@ class Extended(mirrored_strategy.MirroredExtended):
         return variable
 
 
+class SplitExtended(Extended):
+    """One replica that spans devices. Its variables are plain ones, born on the host."""
+
+    def __init__(self, strategy: "Strategy", devices: Sequence[str], reducer: Any) -> None:
+        super().__init__(strategy, devices[:1], reducer)
+        self._retrace_functions_for_each_device = False
+
+    @contextlib.contextmanager
+    def alone(self, replica: int) -> Iterator[None]:
+        context = LoneReplica(self._container_strategy(), replica)
+        with self._confined((replica,), alone=True), context:
+            yield
+
+    def _call_for_each_replica(self, fn: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = self._local_results((args, kwargs))[0]
+        with self.alone(0):
+            return fn(*args, **kwargs)
+
+    def _create_variable(self, next_creator: Any, **kwargs: Any) -> Any:
+        neighbour = kwargs.pop("colocate_with", None)
+        with tf.init_scope(), tf.device(HOST if neighbour is None else neighbour.device):
+            return next_creator(**kwargs)
+
+    def _validate_colocate_with_variable(self, colocate_with_variable: Any) -> None:
+        pass
+
+    def _update(self, var: Any, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
+        with tf.device(var.device), distribute_lib.UpdateContext(0):
+            result = fn(var, *args, **kwargs)
+        return result if group else (result,)
+
+
 class Strategy(tf.distribute.MirroredStrategy):
     """TensorFlow's `MirroredStrategy` on `Extended`, safe to create many times."""
 
     _averages_on_read = False
+    _extended_class = Extended
 
     def __init__(self, devices: Sequence[str], reducer: tf.distribute.CrossDeviceOps) -> None:
         self._collective_key_base = next(_collective_key_bases)
-        tf.distribute.Strategy.__init__(self, Extended(self, devices, reducer))
+        tf.distribute.Strategy.__init__(self, self._extended_class(self, devices, reducer))
 
 
 class AveragedVariable(values.MirroredVariable):
@@ -212,6 +243,26 @@ def copies(variable: Any) -> tuple[tf.Variable, ...]:
 def promise_full_rounds(dataset: tf.distribute.DistributedDataset) -> None:
     """Spare `dataset` the slow search for replicas whose input has ended before the others'."""
     dataset._enable_get_next_as_optional = False
+
+
+def inner_graphs(op: tf.Operation) -> list[tf.Graph]:
+    """Return the bodies of a loop, a branch or a function call."""
+    if op.type in ("PartitionedCall", "StatefulPartitionedCall"):
+        return [atomic_function.to_func_graph(op.graph._get_function(op.get_attr("f").name))]
+    names = ("_body_graph", "_true_graph", "_false_graph")
+    return [getattr(op, name) for name in names if hasattr(op, name)]
+
+
+def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
+    """Make an op of a graph that is still being traced wait for another."""
+    op._add_control_input(earlier)
+
+
+def create_op(like: tf.Operation, inputs: list[tf.Tensor], name: str) -> tf.Operation:
+    """Return a new op with the type and the attributes of another, but none of its ties."""
+    attrs = {key: value for key, value in like.node_def.attr.items() if key != "_class"}
+    dtypes = [output.dtype for output in like.outputs]
+    return like.graph._create_op_internal(like.type, inputs, dtypes, name=name, attrs=attrs)
 
 
 def call_pruned(function: Callable[[Any], tf.Tensor], argument: Any) -> tf.Tensor:

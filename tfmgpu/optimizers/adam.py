@@ -7,9 +7,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfmgpu.optimizers.colocated import Colocated
+
 
 @keras.saving.register_keras_serializable(package="tfmgpu")
-class Adam(keras.optimizers.Adam):
+class Adam(Colocated, keras.optimizers.Adam):
     """Keras's Adam, with each update in one pass over memory instead of a dozen.
 
     Sparse gradients and AMSGrad take Keras's own route, as the kernel computes another result.

@@ -1,6 +1,7 @@
 """What our optimizers add to Keras's: gradients, slots and updates stay on their devices."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -67,13 +68,31 @@ class Colocated(keras.Optimizer):
                 self.build(variables)
 
         def placed() -> None:
-            with flow.placing_at_once():
+            with updating_in_place():
                 apply(grads, trainable_variables)
 
         if tf.executing_eagerly():
             gradients.run_as_graph(placed)
         else:
             placed()
+
+
+class LoneReplica(tf.distribute.ReplicaContext):
+    """The context of a replica that has nobody to wait for."""
+
+    def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
+        return value
+
+
+@contextlib.contextmanager
+def updating_in_place() -> Iterator[None]:
+    """Keep the ops of any Keras optimizer beside their variables, in the graph being traced."""
+    with contextlib.ExitStack() as stack:
+        if not tf.distribute.has_strategy():
+            # Even with one replica, Keras would send all gradients through one op to sum them.
+            stack.enter_context(LoneReplica(tf.distribute.get_strategy(), 0))
+        stack.enter_context(flow.placing_at_once())
+        yield
 
 
 def gather_slots(optimizer: keras.Optimizer) -> None:

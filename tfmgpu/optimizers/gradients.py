@@ -76,10 +76,10 @@ def colocated_gradients(loss: tf.Tensor, variables: Sequence[Any]) -> list[Any]:
     places, ops = flow.Flow(), flow.ops_since(start)
     for op in ops:
         forward = internals.forward_op(op)
-        if forward is None and not op.device:
+        if device := op.device or (forward and forward.device):
+            places.visit(op, device)
+        elif forward is None:
             places.leave_open(op)  # A sum of gradients, or zeros for one that is missing.
-        elif op.device or forward.device:
-            places.visit(op, op.device or forward.device)
     return gradients
 
 

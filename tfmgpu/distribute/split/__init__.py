@@ -1,8 +1,11 @@
-"""Model parallelism: consecutive layers on consecutive devices."""
+"""Model parallelism, and the estimate of memory that it is planned with."""
 
-from tfmgpu.distribute.split.estimate import MemoryEstimate, estimate_memory
-from tfmgpu.distribute.split.on_device import OnDevice
-from tfmgpu.distribute.split.strategy import LayerSplitStrategy
-from tfmgpu.distribute.split.usage import PeakMemory
+import importlib
+from typing import Any
 
-__all__ = ["LayerSplitStrategy", "MemoryEstimate", "OnDevice", "PeakMemory", "estimate_memory"]
+
+def __getattr__(name: str) -> Any:
+    # On first use, because the step that the strategy builds on imports this package.
+    if name == "LayerSplitStrategy":
+        return importlib.import_module(f"{__name__}.strategy").LayerSplitStrategy
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,7 +11,6 @@ import keras
 import tensorflow as tf
 
 from tfmgpu.distribute import keras_internals
-from tfmgpu.distribute.split import private
 from tfmgpu.distribute.split.on_device import OnDevice
 from tfmgpu.optimizers import flow
 
@@ -49,13 +48,14 @@ _state = _State()
 
 
 def is_container(layer: keras.Layer) -> bool:
-    """Return whether the layer only strings others together, so that it may be cut."""
+    """Return whether the layer only strings others together, and may be cut."""
     if isinstance(layer, keras.Model):
         return True
     if isinstance(layer, OnDevice) or type(layer).__module__.startswith("keras."):
         return False
-    has_own_weights = any(v.trainable for v in private.own_variables(layer))
-    return not has_own_weights and sum(bool(x.weights) for x in private.sublayers(layer)) > 1
+    has_own_weights = any(v.trainable for v in keras_internals.own_variables(layer))
+    with_weights = [inner for inner in keras_internals.sublayers(layer) if inner.weights]
+    return len(with_weights) > 1 and not has_own_weights
 
 
 @contextlib.contextmanager
@@ -73,15 +73,16 @@ def managed(model: keras.Model | None = None) -> Iterator[Any]:
 
 def install() -> None:
     """Have Keras send the calls of layers through here."""
-    private.route_layer_calls(_call)
+    keras_internals.route_layer_calls(_call)
 
 
 def _call(stock: Any, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
     if _state.managed:
         with _recorded(layer), _on_its_device(layer):
             return stock(layer, *args, **kwargs)
-    home = keras_internals.home_of(layer) if isinstance(layer, keras.Model) else None
-    if hasattr(home, "placement") and tf.inside_function() and not private.is_inferring_shapes():
+    home: Any = keras_internals.home_of(layer) if isinstance(layer, keras.Model) else None
+    is_traced = tf.inside_function() and not keras_internals.is_inferring_shapes()
+    if is_traced and hasattr(home, "placement"):
         # The user's own graph is about to capture the weights, after which they cannot move.
         home._settle(layer)
         with managed(), flow.placing_afterwards(), _on_its_device(layer):

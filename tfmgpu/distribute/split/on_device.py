@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfmgpu.devices import training_devices
 from tfmgpu.devices.selection import local_name
+from tfmgpu.distribute import keras_internals
 from tfmgpu.errors import Error, require_int
 from tfmgpu.log import log
 from tfmgpu.optimizers import internals
@@ -37,16 +38,18 @@ class OnDevice(keras.layers.Layer):
             with self._there():
                 return layer(*args, **kwargs)
 
-        vars(self)["call"] = call
+        object.__setattr__(self, "call", call)
         super().__init__(**{"dtype": layer.dtype_policy, **kwargs, "autocast": False})
         self.layer = layer
         self.device = self._saved_device = _checked(device)
         self.supports_masking = True
         self.supports_jit = False  # XLA would put the whole model on one device.
         self._bring_weights()
+        keras_internals.install_hooks()
 
     def build(self, input_shape: Any) -> None:
-        """Leave the wrapped layer to its first call, which has all the shapes that it needs."""
+        """Collect the weights that loading has made. Else the wrapped layer's call builds it."""
+        self._bring_weights()
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(*args, **kwargs)
@@ -62,8 +65,7 @@ class OnDevice(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "OnDevice":
         device = _stand_in(config["device"])
-        with tf.device(device):
-            layer = keras.saving.deserialize_keras_object(config["layer"])
+        layer = keras.saving.deserialize_keras_object(config["layer"])
         wrapper = cls(**config | {"layer": layer, "device": device})
         wrapper._saved_device = config["device"]
         return wrapper

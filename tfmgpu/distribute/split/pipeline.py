@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmgpu.distribute import batches, keras_internals
+from tfmgpu.distribute import batches, keras_internals, tf_internals
 from tfmgpu.distribute.batches import Batch
 from tfmgpu.distribute.passes import Outcome, Pass
 from tfmgpu.distribute.share import Share
@@ -33,9 +33,14 @@ class Pipeline(Pass):
     """A pass whose backward ops run beside their forward ops.
 
     The micro-batches are unrolled, as the iterations of a loop could not overlap.
+
+    Attributes:
+        sums: Where `rows_per_pass` adds each weight's gradients up, by the weight's position. As
+            results of the loop over passes, they would all travel through that loop's device.
     """
 
     micro_batches: int = 1
+    sums: dict[int, tf.Variable] = dataclasses.field(default_factory=dict)
 
     def _run(self, batch: Batch, share: Share, differentiate: bool) -> Outcome:
         if tf.executing_eagerly():
@@ -48,6 +53,30 @@ class Pipeline(Pass):
         gradients = self._backward(passes, variables) if variables else []
         flow.keep_loops_local(flow.ops_since(start))
         return Outcome(gradients, self._logs(passes))
+
+    def _in_pieces(self, shard: Batch, share: Share, pieces: batches.Count) -> Outcome:
+        gradients, logs = super()._in_pieces(shard, share, pieces)
+        for position, total in self.sums.items():
+            with tf.device(total.device):
+                gradients[position] = total.read_value()
+                total.assign(tf.zeros_like(gradients[position]))
+        return Outcome(gradients, logs)
+
+    def _apart(self, batch: Batch, share: Share, totals: tf.Tensor | None) -> Outcome:
+        gradients, logs = super()._apart(batch, share, totals)
+        for position, gradient in enumerate(gradients):
+            if isinstance(gradient, tf.Tensor):
+                if position not in self.sums:
+                    weight = keras_internals.stored(self.model.trainable_weights[position])
+                    with (
+                        tf.init_scope(),
+                        tf.device(weight.device),
+                        tf_internals.outside_any_scope(),
+                    ):
+                        self.sums[position] = tf.Variable(tf.zeros_like(weight), trainable=False)
+                self.sums[position].assign_add(gradient, read_value=False)
+                gradients[position] = None
+        return Outcome(gradients, logs)
 
     def _denominators(self, batch: Batch) -> tf.Tensor:
         return Pass(self.model, self.strategy, self.training, False, None)._denominators(batch)
@@ -92,10 +121,7 @@ class Pipeline(Pass):
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
         with share.active(), calls.managed(model) as recording:
             y_pred, loss = keras_internals.forward(model, x, y, weights, self.training)
-            # Keras minimizes the sum of a loss that is not reduced.
-            objective = loss if loss.shape.rank else loss * tf.cast(share.fraction, loss.dtype)
-            if self.training and model.optimizer is not None:
-                objective = model.optimizer.scale_loss(objective)
+            objective = self._objective(loss, share) if self.training else loss
             keras_internals.track_loss(model, loss, batches.count_rows(batch))
             logs = model.compute_metrics(x, y, y_pred, sample_weight=weights)
         ops = flow.ops_since(start)[: max(recording.end - start, 0)]

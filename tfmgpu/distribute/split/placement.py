@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import keras
 
 from tfmgpu.distribute import keras_internals
-from tfmgpu.distribute.split import calls, private
+from tfmgpu.distribute.split import calls
 from tfmgpu.distribute.split.on_device import OnDevice
 from tfmgpu.distribute.split.survey import Unit
 from tfmgpu.optimizers import internals
@@ -52,7 +52,8 @@ def by_name(model: keras.Model, first_device: str) -> dict[str, str]:
     found = list(_walk(model, (), None))
     uses = collections.Counter(layer.name for layer in {layer for _, layer, _ in found})
     names: dict[str, str] = {}
-    waiting, latest = [], first_device
+    waiting: list[str] = []
+    latest = first_device
     for around, layer, device in found:
         name = layer.name if uses[layer.name] == 1 else "/".join([*around, layer.name])
         latest = device or latest
@@ -69,7 +70,8 @@ def by_name(model: keras.Model, first_device: str) -> dict[str, str]:
 def _walk(
     parent: keras.Layer, around: tuple[str, ...], inherited: str | None
 ) -> Iterator[tuple[tuple[str, ...], keras.Layer, str | None]]:
-    for layer in parent.layers if isinstance(parent, keras.Model) else private.sublayers(parent):
+    is_model = isinstance(parent, keras.Model)
+    for layer in parent.layers if is_model else keras_internals.sublayers(parent):
         device = layer.device if isinstance(layer, OnDevice) else calls.pins.get(layer, inherited)
         if not (around and isinstance(layer, keras.layers.InputLayer)):
             yield around, layer, device

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tfmgpu.distribute.split import calls, private, sizes
+from tfmgpu.distribute import tf_internals
+from tfmgpu.distribute.split import calls, sizes
 from tfmgpu.distribute.split.partition import segment_length
 from tfmgpu.optimizers import internals
 
@@ -82,7 +83,7 @@ def _has_no_effect(op: tf.Operation) -> bool:
         return not op.get_attr("dropout")
     if not op.op_def.is_stateful or op.type in _ONLY_READ:
         return True
-    bodies = private.inner_graphs(op)
+    bodies = tf_internals.inner_graphs(op)
     inner = [inner for body in bodies for inner in body.get_operations()]
     reads_seed = any(x.type == "ReadVariableOp" and x.outputs[0].dtype.is_integer for x in inner)
     return bool(bodies) and not reads_seed and all(map(_has_no_effect, inner))
@@ -90,7 +91,7 @@ def _has_no_effect(op: tf.Operation) -> bool:
 
 def _copy(op: tf.Operation, inputs: list[tf.Tensor], triggers: list[tf.Operation]) -> tf.Operation:
     with tf.device(op.device), tf.control_dependencies(triggers):
-        copy = private.create_op(op, inputs, f"recomputed/{op.name}")
+        copy = tf_internals.create_op(op, inputs, f"recomputed/{op.name}")
     for new, old in zip(copy.outputs, op.outputs, strict=True):
         new.set_shape(old.shape)
     return copy

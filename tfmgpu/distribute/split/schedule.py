@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfmgpu.distribute.split import private, sizes
+from tfmgpu.distribute import tf_internals
+from tfmgpu.distribute.split import sizes
 
 Stage = tuple[str, int]  # A device, and after how many hops the data gets there.
 
@@ -36,7 +37,7 @@ def take_turns(sweeps: Sequence[Sweep]) -> None:
                 turns[device, hops] = tf.no_op("turn")
         for op, stage in later.items():
             if stage in turns and _arrivals(op, later):
-                private.run_after(op, turns[stage])
+                tf_internals.run_after(op, turns[stage])
 
 
 def _stages(ops: Sequence[tf.Operation]) -> dict[tf.Operation, Stage]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import keras
 import tensorflow as tf
 
-from tfmgpu.distribute.split import private
+from tfmgpu.distribute import tf_internals
 from tfmgpu.optimizers.flow import LOOPS
 
 READS_SHAPE = frozenset(
@@ -52,7 +52,7 @@ def kept_inside(op: tf.Operation, unknown_axis: int) -> int:
         return 0
     stored = [
         storage(inner.inputs[1])
-        for body in private.inner_graphs(op)
+        for body in tf_internals.inner_graphs(op)
         for inner in body.get_operations()
         if inner.type == "TensorListPushBack"
     ]

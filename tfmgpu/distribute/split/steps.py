@@ -4,12 +4,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tfmgpu.distribute import batches, step
 from tfmgpu.distribute.batches import Batch
 from tfmgpu.distribute.hints import hints_of
-from tfmgpu.distribute.passes import Outcome
-from tfmgpu.distribute.share import Share
 from tfmgpu.distribute.split import calls
 from tfmgpu.distribute.split.pipeline import Pipeline
 from tfmgpu.distribute.tracing import Shards, Traced
@@ -21,8 +20,8 @@ class _Step(step.Step):
 
     def __init__(self, model: keras.Model, strategy: Any) -> None:
         super().__init__(model, strategy)
-        self.replicas = (0,)
         self._moves = strategy._moves
+        self._sums: dict[int, tf.Variable] = {}
 
     def _build(self, shard: Batch) -> None:
         super()._build(shard)
@@ -31,8 +30,15 @@ class _Step(step.Step):
     def on_shards(self, shards: Shards) -> Any:
         if self._moves != self.strategy._moves:  # The graphs hold variables that have moved.
             self._moves, self._traced = self.strategy._moves, Traced(self._run_in_scope)
+            self._sums = {}
             self.strategy._gather_slots(self.model)
-        return super().on_shards(shards)
+        try:
+            return super().on_shards(shards)
+        except tf.errors.OpError:
+            for total in self._sums.values():  # The next step must not add to half a batch.
+                with tf.device(total.device):
+                    total.assign(tf.zeros_like(total))
+            raise
 
     def _run_in_scope(self, shards: Shards, *options: Hashable) -> Any:
         with calls.managed(), flow.placing_afterwards(self.strategy.devices[0]):
@@ -54,23 +60,18 @@ class TestStep(_Step, step.TestStep):
         passes = -(-rows // (hints_of(self.model).rows_per_pass or max(rows, 1)))
         # No micro-batch is left empty.
         count = max(min(self.strategy.micro_batches, rows // max(passes, 1)), 1)
-        if self.is_custom or self.is_eager:
-            count = 1
-        if count > 1 and self._summed is None:
-            self._find_summed_terms(shards, (count,))
-        return super().execute(shards, count)
+        return super().execute(shards, 1 if self.is_custom or self.is_eager else count)
 
     def run(self, shards: Shards, *options: Any) -> step.Logs:
         (self._micro_batches,) = options
         return super().run(shards)
 
-    def passes(self, shards: Shards) -> tuple[dict[int, Outcome], dict[int, Share]]:
-        shares, limit = self._shares(shards), self._row_limit(shards)
-        run = Pipeline(self.model, self.strategy, self.training, False, limit, self._micro_batches)
-        with self.strategy.extended.alone(0):
-            outcome = run(shards[0], shares[0], has_company=False)
-        self._scalar_terms = len(shares[0].scalars)
-        return {0: outcome}, shares
+    def _pass(self, rows_per_pass: int | None) -> Pipeline:
+        settings = (self.training, False, rows_per_pass, self._micro_batches, self._sums)
+        return Pipeline(self.model, self.strategy, *settings)
+
+    def _splits_batches(self) -> bool:
+        return self.strategy.micro_batches > 1 or super()._splits_batches()
 
 
 class TrainStep(TestStep, step.TrainStep):

@@ -8,20 +8,23 @@ import keras
 import tensorflow as tf
 
 from tfmgpu.devices import memory, training_devices
-from tfmgpu.distribute import keras_internals, mirrored, tf_internals
+from tfmgpu.distribute import batches, keras_internals, tf_internals
 from tfmgpu.distribute.batches import Batch
-from tfmgpu.distribute.split import calls, estimate, partition, placement, private, steps
+from tfmgpu.distribute.split import calls, estimate, partition, placement, steps
 from tfmgpu.distribute.split.estimate import MemoryEstimate
 from tfmgpu.distribute.split.survey import Unit
+from tfmgpu.distribute.split.usage import advice_on_memory
+from tfmgpu.distribute.strategy import Strategy
 from tfmgpu.errors import Error, require_int
 from tfmgpu.log import log
+from tfmgpu.optimizers import flow
 from tfmgpu.optimizers.colocated import gather_slots
 
 # Layers that have been placed move again only if memory is this uneven, for this much gain.
 _UNEVEN, _GAIN = 1.25, 1.1
 
 
-class LayerSplitStrategy(mirrored.MirroredStrategy):
+class LayerSplitStrategy(Strategy):
     """Trains a model that is too large for one device, with the result that one would give.
 
     Create and compile the model inside `strategy.scope()`, then call `fit` as ever. The model
@@ -35,6 +38,7 @@ class LayerSplitStrategy(mirrored.MirroredStrategy):
     """
 
     _steps = {"train": steps.TrainStep, "test": steps.TestStep, "predict": steps.PredictStep}
+    _extended_class = tf_internals.SplitExtended
 
     def __init__(
         self,
@@ -46,20 +50,13 @@ class LayerSplitStrategy(mirrored.MirroredStrategy):
         require_int("micro_batches", micro_batches)
         if recompute not in (True, False):
             raise Error(f"recompute must be True or False, got {recompute!r}.")
-        self.devices = training_devices(devices)
+        super().__init__(training_devices(devices), tf.distribute.ReductionToOneDevice())
         self.micro_batches = int(micro_batches)
         self.recompute = bool(recompute)
-        self.jit_compile, self.prefetch_buffer = False, 2
-        self._on_gpus = False
         self._moves = 0  # How often layers have moved.
         self._placed: weakref.WeakSet[keras.Model] = weakref.WeakSet()
         self._settled: weakref.WeakSet[keras.Model] = weakref.WeakSet()
-        self._collective_key_base = 0
-        tf.distribute.Strategy.__init__(self, private.SplitExtended(self, self.devices[0]))
-        keras_internals.install_hooks()
         calls.install()
-        with tf_internals.outside_any_scope(), self.scope():
-            self._seeds = keras.random.SeedGenerator(mirrored._peek_at_random())
 
     def placement(self, model: keras.Model) -> dict[str, str]:
         """Return `{layer name: device name}`, placing the layers now if nothing has yet.
@@ -85,7 +82,8 @@ class LayerSplitStrategy(mirrored.MirroredStrategy):
         self._check(model)
         units, rows = estimate.survey_step(model, batch, 1)
         devices = self._plan(model, units)
-        self._move(model, units, devices)
+        with advice_on_memory(model, [batches.as_tensors(batch)], training=True):
+            self._move(model, units, devices)
         self._settled.add(model)
         return self._estimate(units, devices, rows)
 
@@ -93,7 +91,15 @@ class LayerSplitStrategy(mirrored.MirroredStrategy):
         self, dataset: tf.data.Dataset, options: tf.distribute.InputOptions | None = None
     ) -> tf.data.Dataset:
         """Return the batches whole and on the host, as several stages read parts of them."""
-        return dataset.prefetch(self.prefetch_buffer)
+        return dataset.prefetch(2)
+
+    def run(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
+        """Call `fn` once. In a graph, its ops go to the weights and the inputs that they read."""
+        with tf.device(self.devices[0]), flow.placing_at_once():
+            return super().run(fn, args, kwargs, options)
+
+    def _feed(self, dataset: Any, prefetched: bool) -> Any:
+        return dataset if prefetched else self.experimental_distribute_dataset(dataset)
 
     def _place(self, model: keras.Model, batch: Batch | None, for_training: bool) -> None:
         """Place the layers, unless they stand well enough for this use."""
@@ -145,24 +151,18 @@ class LayerSplitStrategy(mirrored.MirroredStrategy):
         return partition.Costs(self.micro_batches, self.recompute)
 
     def _estimate(self, units: list[Unit], devices: list[str], rows: int) -> MemoryEstimate:
-        stages = dict.fromkeys(self.devices, []) | partition.by_device(units, devices)
+        idle: dict[str, list[Unit]] = {device: [] for device in self.devices}
+        stages = idle | partition.by_device(units, devices)
         return MemoryEstimate(stages, self._costs(), rows)
 
     def _check(self, model: keras.Model) -> None:
-        remedy = "Build or load it inside `with strategy.scope():`."
-        if keras_internals.home_of(model) is not self:
-            raise Error(
-                f"The model {model.name!r} was created outside the strategy's scope. {remedy}"
-            )
+        super()._check(model)
         for layer in keras_internals.layers_of(model):
             if self.micro_batches > 1 and isinstance(layer, keras.layers.RNN) and layer.stateful:
                 raise Error(
                     f"The layer {layer.name!r} has stateful=True, and its state cannot be cut "
                     "into micro-batches. Pass it in as initial_state, or use micro_batches=1."
                 )
-
-    def _wants_xla(self, model: keras.Model) -> Any:
-        return False
 
 
 def _require_cuttable(model: keras.Model, units: list[Unit]) -> None:

@@ -13,9 +13,10 @@ import tensorflow as tf
 from tfmgpu.distribute import keras_internals, tf_internals
 from tfmgpu.distribute.batches import Batch
 from tfmgpu.distribute.share import Share
-from tfmgpu.distribute.split import calls, private, sizes
+from tfmgpu.distribute.split import calls, sizes
 from tfmgpu.distribute.split.on_device import OnDevice
 from tfmgpu.distribute.tracing import Traced
+from tfmgpu.log import log
 from tfmgpu.optimizers import flow, internals
 from tfmgpu.optimizers.gradients import colocated_gradients
 
@@ -62,13 +63,7 @@ def survey(model: keras.Model, batch: Batch | None) -> list[Unit]:
     Without a batch, one is made up from the model's inputs. A model that cannot be traced is
     judged by its weights; if it has a fault, that comes up in its first step.
     """
-    batch = _guessed_batch(model) if batch is None else batch
-    units = None
-    for with_loss in (True, False) if batch is not None else ():
-        with contextlib.suppress(Exception):
-            units = _traced(model, batch, with_loss and model.compiled)
-            break
-    units = units or _Units(model).finish()
+    units = _traced_if_possible(model, batch) or _Units(model).finish()
     trainable, slots = set(map(id, model.trainable_weights)), _slots_per_weight(model)
     for unit in units:
         unit.weights = sum(map(sizes.of_variable, unit.variables))
@@ -144,11 +139,11 @@ class _Leaf:
 
     def variables(self) -> list[keras.Variable]:
         is_container = calls.is_container(self.layer)
-        return private.own_variables(self.layer) if is_container else self.layer.variables
+        return keras_internals.own_variables(self.layer) if is_container else self.layer.variables
 
 
 def _leaves(container: keras.Layer, around: tuple[keras.Layer, ...] = ()) -> Iterator[_Leaf]:
-    for layer in private.sublayers(container):
+    for layer in keras_internals.sublayers(container):
         if calls.is_container(layer):
             yield from _leaves(layer, (*around, layer))
         else:
@@ -159,6 +154,21 @@ def _leaves(container: keras.Layer, around: tuple[keras.Layer, ...] = ()) -> Ite
 def _copies(variable: keras.Variable) -> Sequence[tf.Variable]:
     stored = keras_internals.stored(variable)
     return tf_internals.copies(stored) or [stored]
+
+
+def _traced_if_possible(model: keras.Model, batch: Batch | None) -> list[Unit]:
+    if batch is None:
+        with contextlib.suppress(Exception):  # It has no inputs, or the guess does not suit it.
+            return _traced(model, _guessed_batch(model), with_loss=False)
+        return []
+    with contextlib.suppress(Exception):  # It has no loss, or the batch has no targets.
+        return _traced(model, batch, with_loss=True)
+    try:
+        return _traced(model, batch, with_loss=False)
+    except Exception as error:
+        kind = type(error).__name__
+        log.info(f"Tracing {model.name!r} raised {kind}, so its activations are not counted.")
+        return []
 
 
 def _traced(model: keras.Model, batch: Batch, with_loss: bool) -> list[Unit]:
@@ -177,13 +187,14 @@ def _traced(model: keras.Model, batch: Batch, with_loss: bool) -> list[Unit]:
             colocated_gradients(loss, model.trainable_weights)
         found[:] = _measure(model, recording.calls, forward, flow.ops_since(len(forward)))
 
-    home = keras_internals.home_of(model)
-    with tf_internals.outside_any_scope(), contextlib.ExitStack() as stack:
-        run = trace
-        if isinstance(home, tf_internals.Strategy):
-            stack.enter_context(home.scope())
-            run = lambda shards: home.extended.run_together([0], lambda _: trace(shards))  # noqa: E731
-        Traced(run).graph({0: batch})
+    def on_first_replica(shards: dict[int, Batch]) -> None:
+        with home.scope(), home.extended.alone(0):
+            trace(shards)
+
+    home: Any = keras_internals.home_of(model)
+    is_ours = isinstance(home, tf_internals.Strategy)
+    with tf_internals.outside_any_scope():
+        Traced(on_first_replica if is_ours else trace).graph({0: batch})
     return found
 
 
@@ -205,8 +216,8 @@ def _measure(
     for position, op in enumerate(forward):
         call = call_of.get(position)
         # Weights that one op reads, as a loop does, stay together.
-        units.current = call and units.of_layer(call.layer, call.containers)
-        units.visit(op, call and units.current)
+        units.current = units.of_layer(call.layer, call.containers) if call else None
+        units.visit(op, units.current)
 
     steps = sizes.longest_axis(forward)
     is_forward, kept, passed_on = set(forward), set(), set()
@@ -232,15 +243,13 @@ def _measure(
     return units.finish()
 
 
-def _guessed_batch(model: keras.Model) -> Batch | None:
+def _guessed_batch(model: keras.Model) -> Batch:
     def zeros(spec: keras.KerasTensor) -> tf.Tensor:
-        with tf.device(private.HOST):
+        with tf.device(tf_internals.HOST):
             return tf.zeros([size or _GUESS for size in spec.shape], spec.dtype)
 
-    with contextlib.suppress(AttributeError, ValueError):  # A subclassed model has no inputs.
-        inputs = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
-        return (keras.tree.map_structure(zeros, inputs),)
-    return None
+    inputs = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+    return (keras.tree.map_structure(zeros, inputs),)
 
 
 def _slots_per_weight(model: keras.Model) -> float:
@@ -248,7 +257,8 @@ def _slots_per_weight(model: keras.Model) -> float:
     optimizer = getattr(model, "optimizer", None)
     if optimizer is None:
         return 0
-    with tf_internals.outside_any_scope(), tf.device(private.HOST), contextlib.suppress(Exception):
+    host = tf.device(tf_internals.HOST)
+    with tf_internals.outside_any_scope(), host, contextlib.suppress(Exception):
         copy, matrix = optimizer.from_config(optimizer.get_config()), np.zeros((128, 128), "f4")
         copy.build([keras.Variable(matrix, name="kernel")])
         return sum(sizes.of_variable(slot) for slot in copy.variables if slot.ndim) / matrix.nbytes

@@ -36,9 +36,11 @@ class PeakMemory(keras.callbacks.Callback):
 class OutOfMemory(Error, tf.errors.ResourceExhaustedError):
     """TensorFlow's error, with advice as its message. The original is its `__cause__`."""
 
-    def __init__(self, *args: Any) -> None:
-        # Keras and pickle rebuild such errors from (node, op, message, ...).
-        tf.errors.ResourceExhaustedError.__init__(self, None, None, args[min(2, len(args) - 1)])
+    def __init__(self, message: str) -> None:
+        tf.errors.ResourceExhaustedError.__init__(self, None, None, message)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.message,)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,98 @@
+"""What the steps, the hooks into Keras and the trainer ask of any of our strategies."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfmgpu.distribute import keras_internals, step, tf_internals
+from tfmgpu.errors import Error
+
+
+class Strategy(tf_internals.Strategy):
+    """A strategy that supplies Keras's steps itself."""
+
+    _steps: dict[str, type[step.Step]] = {
+        "train": step.TrainStep,
+        "test": step.TestStep,
+        "predict": step.PredictStep,
+    }
+
+    def __init__(self, devices: Sequence[str], reducer: tf.distribute.CrossDeviceOps) -> None:
+        self.devices = list(devices)
+        super().__init__(devices, reducer)
+        keras_internals.install_hooks()
+        with tf_internals.outside_any_scope(), self.scope():
+            self._seeds = keras.random.SeedGenerator(_peek_at_random())  # For unseeded draws.
+
+    def synchronize(self, model: keras.Model) -> None:
+        """Make all replicas hold the same model, as the end of `fit` does. Here they always do."""
+
+    def state(self, model: keras.Model) -> dict[str, np.ndarray]:
+        """Return what an exact resume needs beside the model's and optimizer's variables."""
+        return {}
+
+    def restore_state(self, model: keras.Model, state: dict[str, np.ndarray]) -> None:
+        """Go on from `state`, once the variables are assigned. Any strategy's state will do."""
+
+    def _make_function(self, model: keras.Model, kind: str) -> step.Step:
+        return self._steps[kind](model, self)
+
+    def _reseed(self) -> None:
+        """Make unseeded draws follow `keras.utils.set_random_seed`."""
+        self._seeds.state.assign([_peek_at_random(), 0])
+
+    def _on_compile(self, model: keras.Model) -> None:
+        """Called when `model` has been compiled."""
+
+    def _on_train_end(self, model: keras.Model) -> None:
+        """Called when `fit` has taken its last step, before the callbacks hear of it."""
+
+    def _before_inference(self, model: keras.Model) -> None:
+        """Make every replica hold the weights that a reader of the model should see."""
+
+    def _check(self, model: keras.Model) -> None:
+        """Refuse a model that cannot run on these devices."""
+
+        def is_foreign(variable: keras.Variable) -> bool:
+            return not self.extended.variable_created_in_scope(keras_internals.stored(variable))
+
+        remedy = "Build or load it inside `with strategy.scope():`."
+        if keras_internals.home_of(model) is not self:
+            raise Error(
+                f"The model {model.name!r} was created outside the strategy's scope. {remedy}"
+            )
+        if tf.distribute.has_strategy() and tf.distribute.get_strategy() is not self:
+            raise Error(f"The model {model.name!r} belongs to another strategy's scope. {remedy}")
+        for weight in filter(is_foreign, model.trainable_weights):
+            raise Error(
+                f"The layer of {weight.path!r} was built outside the strategy's scope. {remedy}"
+            )
+        optimizer = getattr(model, "optimizer", None)
+        if optimizer is not None and any(map(is_foreign, optimizer.variables)):
+            raise Error(
+                f"The optimizer {optimizer.name!r} was already used outside the strategy's scope. "
+                "Compile the model with a new optimizer."
+            )
+
+    def _feed(self, dataset: Any, prefetched: bool) -> Any:
+        """Return what Keras iterates over in place of `dataset`."""
+        raise NotImplementedError
+
+    def _prefers_xla(self, model: keras.Model) -> bool:
+        """Return what `compile(jit_compile="auto")` stands for."""
+        return False
+
+    def _wants_xla(self, model: keras.Model) -> bool:
+        """Return whether XLA compiles a replica's whole pass."""
+        return False
+
+
+def _peek_at_random() -> int:
+    """Return a seed from Python's generator without advancing it, as weights depend on it."""
+    generator = random.Random()
+    generator.setstate(random.getstate())
+    return generator.getrandbits(30)
