@@ -67,6 +67,8 @@ def partition_nodes(action):
     """Return the nodes of the graphs that TensorFlow placed on devices for `action`'s first run."""
     context.enable_run_metadata()
     try:
+        tf.function(lambda: tf.ones([]))()  # Flushes the graphs that a failed step has left.
+        context.export_run_metadata()
         action()
         functions = context.export_run_metadata().function_graphs
     finally:
