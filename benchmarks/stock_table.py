@@ -91,8 +91,8 @@ CASES = {
     "`steps_per_execution=2`": lambda: fit(mlp(steps_per_execution=2)),
     "Boolean inputs": lambda: fit(mlp(), X > 0),
     "A generator": from_generator,
-    "`predict_on_batch`: rows returned for 16": lambda: [len(mlp().predict_on_batch(X[:16]))],
-    "Dropout: distinct masks among 16 rows": distinct_dropout_masks,
+    "`predict_on_batch` on 16 rows: surplus rows": lambda: [len(mlp().predict_on_batch(X[:16]))],
+    "Dropout on 16 rows: repeated masks": distinct_dropout_masks,
 }
 
 

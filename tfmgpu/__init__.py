@@ -9,7 +9,7 @@ from typing import Any
 
 from tfmgpu.version import __version__ as __version__
 
-_MODULES = ("data", "optimizers", "registry")
+_MODULES = ("data", "devices", "distribute", "models", "optimizers", "registry")
 _HOMES = {
     "Error": "errors",
     "HParams": "hparams",
@@ -19,6 +19,10 @@ _HOMES = {
     "configure_devices": "devices",
     "MirroredStrategy": "distribute",
     "PeriodicAveragingStrategy": "distribute",
+    "LayerSplitStrategy": "distribute",
+    "OnDevice": "distribute",
+    "compute_gradients": "optimizers",
+    "check_gradients": "optimizers",
     "Problem": "data",
     "Text2TextProblem": "data",
     "TranslateProblem": "data",

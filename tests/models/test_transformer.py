@@ -48,7 +48,9 @@ def test_a_step_on_the_tuned_path_is_a_plain_step():
         np.testing.assert_allclose(old - new, gradient, atol=1e-5)
 
 
-@pytest.mark.parametrize(("precision", "error"), [("bfloat16", 3 * 2**-4), ("float16", 3 * 2**-5.5)])
+@pytest.mark.parametrize(
+    ("precision", "error"), [("bfloat16", 3 * 2**-4), ("float16", 3 * 2**-5.5)]
+)
 def test_mixed_precision_is_close_to_float32(precision, error):
     # Rounding flips a share of the ReLUs, and the gradient's error is about that share's root.
     wide = f"{NO_DROPOUT},filter_size=256"

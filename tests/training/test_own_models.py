@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tfmgpu
 from tests.training.runs import toy_flags
@@ -44,6 +45,15 @@ def test_a_built_model_trains_under_fit_with_its_own_rate_and_precision(problem,
     assert losses[-1] < losses[0]
     assert np.asarray(model.optimizer.learning_rate) == pytest.approx(0.1)
     assert (model.dense.compute_dtype, keras.config.dtype_policy().name) == ("bfloat16", "float32")
+
+
+def test_a_model_too_large_for_a_device_gets_advice_with_numbers(tmp_path, monkeypatch):
+    def run_out(optimizer, variables):
+        raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
+
+    monkeypatch.setattr(tfmgpu.optimizers.Adam, "build", run_out)
+    with pytest.raises(tfmgpu.Error, match=r"(?s)Out of memory.*KiB.*--strategy=layer_split"):
+        tfmgpu.train(**toy_flags(tmp_path, model="test_bigram"))
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfmgpu.distribute import keras_internals
 from tfmgpu.distribute.batches import Batch
@@ -30,6 +31,17 @@ class Trial:
         with keras_internals.no_random_draws():
             logs = [self.model.test_on_batch(*batch, return_dict=True) for batch in batches]
         return float(np.mean([entry.get("loss", np.nan) for entry in logs]))
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Switch TensorFloat-32 off, in which recent GPUs round float32 matmuls to three digits."""
+    was_on = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(was_on)
 
 
 def prepare(build_model: Callable[[], keras.Model], batch: Batch, strategy: Any) -> keras.Model:

@@ -73,6 +73,7 @@ class Verification:
         return "\n".join(lines)
 
 
+@trial.full_precision()
 def verify(
     build_model: Callable[[], keras.Model],
     x: Any,

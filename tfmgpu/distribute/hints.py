@@ -11,7 +11,7 @@ class StepHints:
 
     Attributes:
         jit_compile: Whether to compile each replica's forward and backward pass whole
-            with XLA, when the strategy's own `jit_compile` is "auto".
+            with XLA in training, when the strategy's own `jit_compile` is "auto".
         rows_per_pass: A device that gets more rows than this in a step works through
             them in pieces, with the whole batch's result.
         report_gradient_norm: Add `gradient_norm`, taken before clipping, to the train logs.

@@ -95,8 +95,9 @@ class MirroredStrategy(Strategy):
     def _prefers_xla(self, model: keras.Model) -> bool:
         return self._on_gpus and self._allows_xla(model)
 
-    def _wants_xla(self, model: keras.Model) -> bool:
-        choices = (self.jit_compile, hints_of(model).jit_compile, model.jit_compile)
+    def _wants_xla(self, model: keras.Model, training: bool) -> bool:
+        hint = hints_of(model).jit_compile if training else None
+        choices = (self.jit_compile, hint, model.jit_compile)
         wanted = next(choice for choice in choices if choice not in ("auto", None))
         if wanted and not self._allows_xla(model):
             log.warning(f"Some layers of {model.name!r} cannot run under XLA, so it is left off.")

@@ -82,7 +82,8 @@ class Step:
 
     @functools.cached_property
     def jit_compile(self) -> bool:
-        return not self.is_eager and self.strategy._wants_xla(self.model)
+        training = self.method == "train_step"
+        return not self.is_eager and self.strategy._wants_xla(self.model, training)
 
     def _run_in_scope(self, shards: Shards, *options: Hashable) -> Any:
         with self.strategy.scope():

@@ -86,7 +86,7 @@ class Strategy(tf_internals.Strategy):
         """Return what `compile(jit_compile="auto")` stands for."""
         return False
 
-    def _wants_xla(self, model: keras.Model) -> bool:
+    def _wants_xla(self, model: keras.Model, training: bool) -> bool:
         """Return whether XLA compiles a replica's whole pass."""
         return False
 

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfmgpu.optimizers.internals import within_xla
+
 
 def compiles_whole_step(precision: str, on_gpu: bool, fixed_shapes: bool) -> bool:
     """Say whether XLA should take a replica's whole forward and backward pass.
@@ -37,9 +39,8 @@ def fused(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     @functools.wraps(function)
     def call(*values: Any, **settings: Any) -> tf.Tensor:
         tensors = [tf.convert_to_tensor(value) for value in values]
-        within_xla = tf.__internal__.get_enclosing_xla_context() is not None
         fixed_shapes = all(tensor.shape.is_fully_defined() for tensor in tensors)
-        if within_xla or not fixed_shapes or tf.executing_eagerly():
+        if within_xla() or not fixed_shapes or tf.executing_eagerly():
             return function(*tensors, **settings)
 
         @tf.custom_gradient

@@ -54,8 +54,6 @@ class Embedding(WithDropout):
 class TextModel(keras.Model):
     """A model from ids to logits, [rows, length, vocabulary], made from a spec and hparams."""
 
-    calls_layers_in_order = True
-
     def __init__(self, spec: TextSpec, hparams: HParams, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.check_hparams(hparams)

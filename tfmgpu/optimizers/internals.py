@@ -1,4 +1,4 @@
-"""The private TensorFlow and Keras names behind colocation, which sits below the strategies.
+"""The private TensorFlow and Keras names that colocation and the fused kernels use.
 
 tests/optimizers/test_colocation.py fails when a release moves one.
 """
@@ -20,6 +20,11 @@ def unconverted(function: Callable[..., Any]) -> Any:
 def converted(function: Callable[..., Any]) -> Any:
     """Return the user's function as the surrounding `tf.function` would have rewritten it."""
     return autograph.tf_convert(function, tf.__internal__.autograph.control_status_ctx())
+
+
+def within_xla() -> bool:
+    """Say whether the graph being traced will be compiled by XLA."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def set_device(op: tf.Operation, device: str) -> None:

@@ -176,6 +176,7 @@ class Loop:
         position, plan, dev = self.position, self.plan, {}
         self._collect_logs()
         if plan.problem.has_split("eval", plan.data_dir):
+            # This comes before BLEU, as it also makes periodic replicas show their average.
             dev = translation.mean_over_tokens(self.model, plan.batches("eval"))
             self.model.reset_metrics()
             if not math.isfinite(dev["loss"]):

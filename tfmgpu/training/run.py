@@ -9,7 +9,7 @@ import keras
 from tfmgpu import registry
 from tfmgpu.data import Text2TextProblem, TextSpec, read_parallel
 from tfmgpu.data.text import evaluation_batches
-from tfmgpu.distribute.split import LayerSplitStrategy
+from tfmgpu.distribute import LayerSplitStrategy
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike
 from tfmgpu.hparams import HParams

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tfmgpu.distribute import MirroredStrategy, PeriodicAveragingStrategy
-from tfmgpu.distribute.split.strategy import LayerSplitStrategy
+from tfmgpu.distribute import LayerSplitStrategy, MirroredStrategy, PeriodicAveragingStrategy
 from tfmgpu.errors import unknown_name
 
 _CLASSES = {
@@ -15,9 +14,7 @@ _CLASSES = {
 }
 
 
-def make_strategy(
-    name: str, devices: int | Sequence[str] | None, keywords: dict[str, Any]
-) -> MirroredStrategy:
+def make_strategy(name: str, devices: int | Sequence[str] | None, keywords: dict[str, Any]) -> Any:
     if name not in _CLASSES:
         raise unknown_name("--strategy", name, _CLASSES)
     return _CLASSES[name](devices, **keywords)

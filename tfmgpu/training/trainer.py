@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tfmgpu.devices import configure_from_flags
-from tfmgpu.distribute.split.estimate import MemoryEstimate, estimate_memory
-from tfmgpu.distribute.split.strategy import LayerSplitStrategy
+from tfmgpu.distribute import LayerSplitStrategy, MemoryEstimate, estimate_memory
 from tfmgpu.errors import Error
 from tfmgpu.files import explaining_os_errors
 from tfmgpu.log import log
@@ -47,10 +47,7 @@ def train_in_folder(
     with explaining_os_errors(), folder.locked():
         plan = make_plan(options, folder, devices)
         keras.utils.set_random_seed(plan.record.random_seed)
-        model, estimate = _set_up(plan)
-        log.info(str(estimate))
-        with model.distribute_strategy.scope():
-            model.optimizer.build(model.trainable_variables)
+        model = _set_up(plan)
         position = _starting_position(model, plan, folder)
         folder.write_record(plan.record, plan.problem.feature_encoders(plan.data_dir))
         loop = Loop(model, plan, folder, position, callbacks)
@@ -70,7 +67,7 @@ def train_in_folder(
 def dry_run(options: TrainOptions) -> MemoryEstimate:
     """Return the memory that training would take on each device."""
     with trial_plan(options) as plan:
-        estimate = _set_up(plan)[1]
+        estimate = _estimate_on_host(plan)
     share = plan.hparams.global_batch_size / plan.replicas or math.inf
     if largest := int(min(plan.hparams.batch_size, share) * estimate.largest_batch_factor):
         log.info(f"By the estimate, batch_size could be up to about {largest:,}.")
@@ -86,15 +83,34 @@ def generate_data(options: DataOptions) -> dict[str, Any]:
         return problem.generate_data(options.data_dir, options.tmp_dir)
 
 
-def _set_up(plan: Plan) -> tuple[keras.Model, MemoryEstimate]:
-    """Build the model on its devices, and say how it will be trained."""
+def _set_up(plan: Plan) -> keras.Model:
+    """Build the model and its optimizer on their devices, and say how it will be trained."""
     strategy, batch = plan.make_strategy(), next(iter(plan.batches("train")))
-    with strategy.scope():
-        model = plan.build_model()
-        _announce(plan, model)
-    if isinstance(strategy, LayerSplitStrategy):
-        return model, strategy.prepare(model, batch)
-    return model, estimate_memory(model, batch)
+    try:
+        with strategy.scope():
+            model = plan.build_model()
+            _announce(plan, model)
+        if isinstance(strategy, LayerSplitStrategy):
+            log.info(str(strategy.prepare(model, batch)))
+        else:
+            log.info(str(estimate_memory(model, batch)))
+        with strategy.scope():
+            model.optimizer.build(model.trainable_variables)
+    except Error:
+        raise
+    except tf.errors.ResourceExhaustedError as error:
+        raise Error(
+            f"Out of memory for the weights and the optimizer.\n{_estimate_on_host(plan)}\n"
+            "Try --strategy=layer_split on more GPUs, a smaller model, or optimizer=adafactor."
+        ) from error
+    return model
+
+
+def _estimate_on_host(plan: Plan) -> MemoryEstimate:
+    """Estimate from a model in the host's memory, since it may not fit on the devices."""
+    strategy = plan.make_strategy()
+    with tf.device("CPU:0"):
+        return estimate_memory(plan.build_model(), next(iter(plan.batches("train"))), strategy)
 
 
 def _announce(plan: Plan, model: keras.Model) -> None:

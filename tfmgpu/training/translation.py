@@ -65,7 +65,14 @@ class Translator:
         for batch in self._batches(encoded):
             # Dealt like cards, so that every device has the same lengths to do.
             shares = [batch[device :: self._devices] for device in range(self._devices)]
-            results = self._search(*(_padded([encoded[i] for i in share]) for share in shares))
+            try:
+                results = self._search(*(_padded([encoded[i] for i in share]) for share in shares))
+            except tf.errors.ResourceExhaustedError as error:
+                raise Error(
+                    f"Out of memory when translating {len(shares[0])} sentences of up to "
+                    f"{len(encoded[batch[0]])} tokens on a device. Try a smaller beam, or "
+                    f"--decode_hparams=batch_size={max(len(shares[0]) // 2, 1)}."
+                ) from error
             for share, ids in zip(shares, results, strict=True):
                 for index, row in zip(share, ids.numpy().tolist(), strict=False):
                     text = self._encoders["targets"].decode(row)
