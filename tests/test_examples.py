@@ -18,7 +18,8 @@ def python(*words, cwd, status=0, **options):
     return done
 
 
-def test_the_demo_translates_unseen_sentences(tmp_path):
+def test_the_demo_translates_unseen_sentences(tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
     assert "8 of 8 are correct" in python(EXAMPLES / "demo.py", cwd=tmp_path).stdout
 
 

@@ -94,11 +94,10 @@ def test_dropout_keeps_the_mean_and_is_independent(rate):
         assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < noise
 
 
-def test_dropout_without_a_fixed_shape():
-    drop = tf.function(lambda x: kernels.fused_dropout(x, SEED, rate=0.25), [tf.TensorSpec([None])])
-    dropped = drop(tf.ones(40_000)).numpy()
-    assert np.mean(dropped == 0) == pytest.approx(0.25, abs=0.01)
-    assert dropped.mean() == pytest.approx(1, abs=0.015)
+@pytest.mark.parametrize("shape", [(20, 30), (None, None)])
+def test_a_mask_does_not_depend_on_whether_its_shape_was_known(shape):
+    drop = tf.function(lambda x: kernels.fused_dropout(x, SEED, rate=0.25), [tf.TensorSpec(shape)])
+    np.testing.assert_array_equal(drop(tf.ones((20, 30))), mask((20, 30), 0.25))
 
 
 def test_accuracy_is_keras_accuracy():

@@ -24,7 +24,7 @@ class Output:
         if self.verbose or "tensorflow" in sys.modules:
             return
         log.propagate = False  # TensorFlow may give the root logger a handler of its own.
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
         # Its first lines come before it reads that setting.
         kept, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
         os.dup2(null, 2)

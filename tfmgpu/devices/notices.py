@@ -82,7 +82,7 @@ def _fault_of_installation() -> str:
         return f"NVIDIA's CUDA libraries are not installed. {install}"
     return (
         "a CUDA library failed to load, or the GPU is too old for this TensorFlow. Its log says "
-        "which if you set TF_CPP_MIN_LOG_LEVEL=0 and TF_CPP_VMODULE=dso_loader=1. Look for "
+        "which if you set TF_CPP_VMODULE=dso_loader=1 and pass --verbose. Look for "
         "another CUDA version in LD_LIBRARY_PATH."
     )
 

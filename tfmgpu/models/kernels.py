@@ -68,10 +68,8 @@ def dropout(x: tf.Tensor, seed: tf.Tensor, rate: float) -> tf.Tensor:
     """
     if not rate:
         return x
-    if not x.shape.is_fully_defined():  # Without XLA, the stock generator is the cheaper one.
-        return tf.nn.experimental.stateless_dropout(x, rate, tf.cast(seed, tf.int64))
     seed = tf.cast(seed, tf.uint32)
-    index = tf.reshape(tf.cast(tf.range(tf.size(x)), tf.uint32), x.shape)
+    index = tf.reshape(tf.cast(tf.range(tf.size(x, tf.int64)), tf.uint32), tf.shape(x))
     bits = _scramble(index + _scramble(_scramble(seed[0]) + seed[1]))
     # Scaled in float32: bfloat16 would round the factor, and so bias the mean.
     factor = tf.where(bits >= np.uint32(rate * 2**32), 1 / (1 - rate), 0.0)
