@@ -19,7 +19,8 @@ demo: install
 
 # The tests use logical CPU devices, also on a machine with GPUs.
 test: install
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q \
+		--numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,3 +11,8 @@ import tensorflow as tf
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
 )
+
+
+def pytest_collection_modifyitems(items):
+    """Start with the slowest files, so that parallel workers finish together."""
+    items.sort(key=lambda item: item.path.name not in ("test_examples.py", "test_trainer.py"))

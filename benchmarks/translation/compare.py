@@ -73,7 +73,8 @@ def main():
     parser.add_argument("corpus", nargs=2, help="a source and a target file")
     parser.add_argument("--torch_python", default=sys.executable, help="a Python with PyTorch")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=8, help="steps in a round")
+    parser.add_argument("--steps", type=int, default=6, help="steps in a round")
+    parser.add_argument("--skip", nargs="+", default=[], help="contestants to leave out, by name")
     flags = parser.parse_args()
     entries = {
         OURS: (sys.executable, "ours.py", {"devices": 1}, {}),
@@ -82,6 +83,7 @@ def main():
         "Keras": (sys.executable, "keras_peer.py", {"xla": False}, KEEP_HEAP),
         "Keras with XLA": (sys.executable, "keras_peer.py", {"xla": True}, KEEP_HEAP),
     }
+    entries = {name: entry for name, entry in entries.items() if name not in flags.skip}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         job = prepare(flags.corpus, Path(folder), flags.steps)
         timers = {
@@ -97,7 +99,8 @@ def main():
     for name in speeds:
         if name not in (OURS, OURS_ON_TWO):
             print(f"tfmgpu / {name}: {spread(speeds[OURS] / speeds[name], '.2f')}")
-    print(f"2 devices / 1: {spread(speeds[OURS_ON_TWO] / speeds[OURS], '.2f')}")
+    if OURS_ON_TWO in speeds:
+        print(f"2 devices / 1: {spread(speeds[OURS_ON_TWO] / speeds[OURS], '.2f')}")
 
 
 if __name__ == "__main__":
