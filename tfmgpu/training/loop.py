@@ -65,7 +65,7 @@ class Loop:
         self.steps_in_logs = 0
         self.means: dict[str, float] = {}  # Since the line of the log before the latest step.
 
-    def run(self, seconds: float) -> None:
+    def run(self, batches: tf.data.Dataset, seconds: float) -> None:
         """Train until there is a reason to stop, which the passing of `seconds` is too."""
         position = self.position
         self.began = time.monotonic() - position.wall_s
@@ -79,13 +79,17 @@ class Loop:
                 _deferred_signals() as signals,
                 ProgressDisplay(position.step, self.last_step) as bar,
             ):
-                self._train(deadline, signals, bar)
+                self._train(batches, deadline, signals, bar)
 
-    def _train(self, deadline: float, signals: list[int], display: ProgressDisplay) -> None:
+    def _train(
+        self,
+        batches: tf.data.Dataset,
+        deadline: float,
+        signals: list[int],
+        display: ProgressDisplay,
+    ) -> None:
         position, strategy = self.position, self.model.distribute_strategy
-        batches, next_counts = _counted(
-            self.plan.batches("train", position.step), self.plan.problem
-        )
+        batches, next_counts = _counted(batches, self.plan.problem)
         iterator = iter(strategy.experimental_distribute_dataset(batches))
         self.model.make_train_function()
         self.model.stop_training = False

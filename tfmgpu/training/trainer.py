@@ -13,7 +13,7 @@ from tfmgpu.errors import Error
 from tfmgpu.files import explaining_os_errors
 from tfmgpu.log import log
 from tfmgpu.models.build import resolve_precision
-from tfmgpu.training.checkpoints import Position
+from tfmgpu.training.checkpoints import Checkpoint, Position
 from tfmgpu.training.folder import RunFolder
 from tfmgpu.training.loop import Loop, publish
 from tfmgpu.training.options import DataOptions, DeviceOptions, TrainOptions
@@ -47,11 +47,15 @@ def train_in_folder(
     with explaining_os_errors(), folder.locked():
         plan = make_plan(options, folder, devices)
         keras.utils.set_random_seed(plan.record.random_seed)
-        model = _set_up(plan)
-        position = _starting_position(model, plan, folder)
+        checkpoint = folder.checkpoints.latest() if folder.has_begun() else None
+        position = checkpoint.position if checkpoint else Position()
+        batches = plan.batches("train", position.step)
+        model = _set_up(plan, next(iter(batches)))
+        _load_start(model, checkpoint, plan, folder)
+        del checkpoint  # Three times the model's size, in the host's memory.
         folder.write_record(plan.record, plan.problem.feature_encoders(plan.data_dir))
         loop = Loop(model, plan, folder, position, callbacks)
-        loop.run(options.seconds())
+        loop.run(batches, options.seconds())
     dev = [line for line in loop.metrics.lines if line["split"] == "dev"]
     return {
         "output_dir": str(folder.path),
@@ -83,9 +87,9 @@ def generate_data(options: DataOptions) -> dict[str, Any]:
         return problem.generate_data(options.data_dir, options.tmp_dir)
 
 
-def _set_up(plan: Plan) -> keras.Model:
+def _set_up(plan: Plan, batch: Any) -> keras.Model:
     """Build the model and its optimizer on their devices, and say how it will be trained."""
-    strategy, batch = plan.make_strategy(), next(iter(plan.batches("train")))
+    strategy = plan.make_strategy()
     try:
         with strategy.scope():
             model = plan.build_model()
@@ -134,17 +138,15 @@ def _announce(plan: Plan, model: keras.Model) -> None:
         )
 
 
-def _starting_position(model: keras.Model, plan: Plan, folder: RunFolder) -> Position:
-    if not folder.has_begun():
-        if plan.record.init_from:
-            RunFolder(plan.record.init_from).read_model(model)
-            log.info("Starting from the weights of %s.", plan.record.init_from)
-        return Position()
-    checkpoint = folder.checkpoints.latest()
-    checkpoint.restore(model)
-    position = checkpoint.position
-    log.info(f"Resuming from step {position.step:,}.")
-    # A crash may have come between this checkpoint and model.keras.
-    if position.best_step in (None, position.step):
-        publish(checkpoint, plan, folder)
-    return position
+def _load_start(
+    model: keras.Model, checkpoint: Checkpoint | None, plan: Plan, folder: RunFolder
+) -> None:
+    if checkpoint:
+        checkpoint.restore(model)
+        log.info(f"Resuming from step {checkpoint.position.step:,}.")
+        # A crash may have come between this checkpoint and model.keras.
+        if checkpoint.position.best_step in (None, checkpoint.position.step):
+            publish(checkpoint, plan, folder)
+    elif plan.record.init_from:
+        RunFolder(plan.record.init_from).read_model(model)
+        log.info("Starting from the weights of %s.", plan.record.init_from)
