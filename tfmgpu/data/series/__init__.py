@@ -1,0 +1,1 @@
+"""Time series: reading their files, and the problem of forecasting them."""
