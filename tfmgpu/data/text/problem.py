@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfmgpu.data.problem import SPLITS, Problem, require_shards
+from tfmgpu.data.share import WHOLE, Share
 from tfmgpu.data.text import batches, datagen
 from tfmgpu.data.text.corpus import Corpus, Pair
 from tfmgpu.data.text.examples import read_classes
@@ -46,6 +47,7 @@ class TextSpec:
 class Text2TextProblem(Problem):
     """Text in, text out. Implement `generate_samples`; docs/problems.md has the attributes."""
 
+    kind = "text"
     default_model = "transformer"
     data_options: tuple[str, ...] = ("dev_fraction", "vocab_size", "vocab_type", "num_shards")
 
@@ -126,6 +128,9 @@ class Text2TextProblem(Problem):
             self.generate_data(data_dir, tmp_dir)
         return self.feature_encoders(data_dir)["targets"]
 
+    def save_assets(self, data_dir: PathLike, folder: Path) -> dict[str, Any]:
+        return {side: vocab.save(folder) for side, vocab in self.feature_encoders(data_dir).items()}
+
     def spec(self, data_dir: PathLike) -> TextSpec:
         inputs, targets = map(self.feature_encoders(data_dir).__getitem__, _SIDES)
         return TextSpec(inputs.vocab_size, targets.vocab_size, inputs == targets)
@@ -145,10 +150,11 @@ class Text2TextProblem(Problem):
         num_replicas: int | None = None,
         start_step: int = 0,
         seed: int = 0,
+        share: Share = WHOLE,
     ) -> tf.data.Dataset:
         folder, size = self._folder_with(split, data_dir), batches.batch_size(hparams, num_replicas)
         if split == "train":
-            return batches.training_dataset(folder, size, start_step, seed)
+            return batches.training_dataset(folder, size, start_step, seed, share)
         return batches.evaluation_dataset(folder, split, size, start_step)
 
     def steps_per_epoch(
