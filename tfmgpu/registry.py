@@ -23,6 +23,10 @@ class RegistryError(Error, KeyError):
     __str__ = Exception.__str__  # KeyError would put the message in quotes.
 
 
+class SuffixError(Error, ValueError):
+    """A misused `_rev` or `_copy`. It is a ValueError too, as in tensor2tensor."""
+
+
 def default_name(python_name: str) -> str:
     """Turn `TranslateEndeWmt32k` into `translate_ende_wmt32k`, as tensor2tensor does."""
     words = re.sub(r"(.)([A-Z][a-z0-9]+)", r"\1_\2", python_name)
@@ -113,8 +117,30 @@ def register_model(name: Any = None) -> Any:
 
 
 def problem(name: str) -> Any:
-    """Return a new instance of a registered problem."""
-    return _problems.get(name)()
+    """Return a new instance of a registered problem.
+
+    After a text problem's name, `_rev` swaps its sides, and `_copy` makes its targets its inputs.
+    """
+    base, suffixes = _without_suffixes(name)
+    made = _problems.get(base)()
+    if suffixes and (len(set(suffixes)) < len(suffixes) or not hasattr(made, "with_suffixes")):
+        raise SuffixError(
+            f"Cannot make {name}: only a text problem takes _rev and _copy, and each once."
+        )
+    return made.with_suffixes("_rev" in suffixes, "_copy" in suffixes) if suffixes else made
+
+
+def has_problem(name: str) -> bool:
+    """Say whether `name` is that of a registered problem, perhaps with suffixes."""
+    return _without_suffixes(name)[0] in _problems.names()
+
+
+def _without_suffixes(name: str) -> tuple[str, list[str]]:
+    known, suffixes = _problems.names(), []
+    while name not in known and (suffix := re.search("_(rev|copy)$", name)):
+        name = name[: suffix.start()]
+        suffixes.append(suffix[0])
+    return name, suffixes
 
 
 def hparams(name: str) -> HParams:

@@ -20,7 +20,7 @@ def tiny_model(name, changes=""):
     hparams_set, sizes = _SETS[name]
     hparams = tfmgpu.registry.hparams(hparams_set).parse(f"{sizes},precision=float32")
     keras.utils.set_random_seed(0)
-    model = make_model(name, TextSpec(VOCAB, VOCAB, True), hparams.parse(changes))
+    model = make_model(name, "text", TextSpec(VOCAB, VOCAB, True), hparams.parse(changes))
     rng = np.random.default_rng(0)  # Zero biases and unit scales would hide mistakes.
     model.set_weights([w + rng.normal(0, 0.2, w.shape) for w in model.get_weights()])
     return model

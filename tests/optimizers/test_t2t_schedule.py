@@ -1,7 +1,7 @@
 import pytest
 
 import tfmgpu
-from tfmgpu.models.build import make_schedule
+from tfmgpu.optimizers.t2t_schedule import FactorSchedule
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from tfmgpu.models.build import make_schedule
     ],
 )
 def test_rates(name, step, rate):
-    schedule = make_schedule(tfmgpu.registry.hparams(name))
+    schedule = FactorSchedule.from_hparams(tfmgpu.registry.hparams(name), 1)
     schedule = type(schedule).from_config(schedule.get_config())
     assert float(schedule(step)) == pytest.approx(rate, rel=1e-4)
 
@@ -25,4 +25,4 @@ def test_rates(name, step, rate):
 def test_an_unknown_factor_gets_the_nearest():
     hparams = tfmgpu.registry.hparams("basic").parse("learning_rate_schedule=constant*rsqrt_decy")
     with pytest.raises(tfmgpu.Error, match="Did you mean rsqrt_decay"):
-        make_schedule(hparams)
+        FactorSchedule.from_hparams(hparams, 1)

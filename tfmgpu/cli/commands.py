@@ -1,18 +1,15 @@
 """The subcommands. Each docstring is that command's help."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import App, Parameter
 
 from tfmgpu import registry
-from tfmgpu.cli import streams, text
+from tfmgpu.cli import kinds, text
 from tfmgpu.cli.output import Output
-from tfmgpu.training.options import DataOptions, DeviceOptions, TrainOptions
+from tfmgpu.cli.run_options import PredictOptions, RunOptions
+from tfmgpu.training.options import DataOptions, TrainOptions
 from tfmgpu.version import __version__
-
-if TYPE_CHECKING:
-    from tfmgpu.training.run import Run
 
 app = App(
     name="tfmgpu",
@@ -29,37 +26,6 @@ app = App(
 _FLAT = Parameter(name="*")
 _Output = Annotated[Output, _FLAT]
 _PLAIN = Output()
-
-
-@dataclass(kw_only=True)
-class RunOptions(DeviceOptions):
-    output_dir: str
-    """The run's folder."""
-    checkpoint: str | None = None
-    """best, latest or a step. The default is the run's model.keras."""
-    decode_hparams: str | None = None
-    """Changes to the search, such as beam_size=5,alpha=1."""
-    strategy: str | None = None
-    """mirrored or layer_split. By default layers are split if they were in training."""
-    usr_dir: str | None = None
-    """The folder of your own code, if the run needs it."""
-    encoding: str | None = None
-    """The input's encoding, where it cannot be told from its content."""
-
-    def open(self) -> "Run":
-        from tfmgpu.devices import configure_from_flags
-        from tfmgpu.training.run import load
-        from tfmgpu.training.translation import decode_settings
-
-        decode_settings(self.decode_hparams)
-        devices = configure_from_flags(**self.given(DeviceOptions))
-        return load(
-            self.output_dir,
-            self.checkpoint,
-            usr_dir=self.usr_dir,
-            devices=devices,
-            strategy=self.strategy,
-        )
 
 
 @app.command
@@ -101,42 +67,19 @@ def verify(
 def datagen(
     *, options: Annotated[DataOptions | None, _FLAT] = None, output: _Output = _PLAIN
 ) -> None:
-    """Write a problem's vocabulary and shards, without training."""
+    """Prepare a problem's data, without training."""
     output.start_tensorflow()
     from tfmgpu.training.trainer import generate_data
 
-    output.show(generate_data(options or DataOptions()), text.data)
+    summary = generate_data(options or DataOptions())
+    output.show(summary, kinds.of(summary["kind"]).data)
 
 
 @app.command(alias="predict")
-def decode(
-    *,
-    options: Annotated[RunOptions, _FLAT],
-    decode_from_file: str | None = None,
-    decode_to_file: str | None = None,
-    output: _Output = _PLAIN,
-) -> None:
-    """Translate with a trained run: one line out for every line in.
-
-    Args:
-        decode_from_file: The sentences, one a line. The default is standard input.
-        decode_to_file: Where the translations go. The default is standard output.
-    """
-    chunks = streams.input_chunks(decode_from_file, options.encoding)
-    in_json = output.json and decode_to_file in (None, "-")
-    count, outputs = 0, []
-    with streams.output_stream(decode_to_file, decode_from_file) as stream:
-        output.start_tensorflow()
-        for lines in options.open().predict_chunks(chunks, options.decode_hparams):
-            count += len(lines)
-            if in_json:
-                outputs += lines
-            else:
-                stream.writelines(f"{line}\n" for line in lines)
-                stream.flush()
-    if output.json:
-        result = {"outputs": outputs} if in_json else {"decode_to_file": decode_to_file}
-        output.show({"lines": count, **result}, text.scores)
+def decode(*, options: Annotated[PredictOptions, _FLAT], output: _Output = _PLAIN) -> None:
+    """Translate, forecast or classify with a trained run."""
+    output.start_tensorflow()
+    kinds.of(options.kind()).predict(options, output)
 
 
 @app.command
@@ -149,12 +92,12 @@ def evaluate(
     """Score a trained run.
 
     Args:
-        test: A source and a reference file, or one TSV. The default is the problem's test
-            split, else its dev split.
+        test: Data in the form that --train takes. The default is the problem's test split,
+            else its dev split.
     """
     output.start_tensorflow()
-    scores = options.open().evaluate(test, options.decode_hparams, encoding=options.encoding)
-    output.show(scores, text.scores)
+    kind = kinds.of(options.kind())
+    output.show(kind.evaluate(options, test), kind.scores)
 
 
 @app.command(name="list")

@@ -6,7 +6,7 @@ from typing import Any
 Result = dict[str, Any]
 
 
-def _table(rows: Sequence[Sequence[object]], indent: str = "") -> Iterator[str]:
+def table(rows: Sequence[Sequence[object]], indent: str = "") -> Iterator[str]:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (str(cell).ljust(width) for cell, width in zip(row, widths, strict=True))
@@ -16,28 +16,27 @@ def _table(rows: Sequence[Sequence[object]], indent: str = "") -> Iterator[str]:
 def training(result: Result) -> Iterator[str]:
     yield f"{result['output_dir']} is at step {result['step']:,}."
     if dev := result["dev"]:
-        yield f"Its model is that of step {dev['step']:,}, with dev loss {dev['loss']:.3f}."
+        yield f"Its model is that of step {dev['step']:,}, with dev loss {dev['loss']:.4g}."
 
 
-def data(result: Result) -> Iterator[str]:
+def splits(result: Result) -> Iterator[str]:
     columns = list(result["splits"]["train"])
     rows = [[name, *(f"{split[c]:,}" for c in columns)] for name, split in result["splits"].items()]
-    yield from _table([["split", *columns], *rows])
-    yield f"The vocabulary has {result['vocab_size']:,} entries."
+    yield from table([["split", *columns], *rows])
 
 
 def scores(result: Result) -> Iterator[str]:
-    return _table([(k, f"{v:.4g}" if isinstance(v, float) else v) for k, v in result.items()])
+    return table([(k, f"{v:.4g}" if isinstance(v, float) else v) for k, v in result.items()])
 
 
 def names(summaries: dict[str, dict[str, str]]) -> Iterator[str]:
     for kind, entries in summaries.items():
         yield f"{kind.replace('_', ' ').capitalize()}:"
-        yield from _table(list(entries.items()), indent="  ")
+        yield from table(list(entries.items()), indent="  ")
 
 
 def hparams(result: Result) -> Iterator[str]:
-    return _table([(f"{n}={v}", result["descriptions"][n]) for n, v in result["hparams"].items()])
+    return table([(f"{n}={v}", result["descriptions"][n]) for n, v in result["hparams"].items()])
 
 
 def hardware(result: Result) -> Iterator[str]:
@@ -55,6 +54,6 @@ def hardware(result: Result) -> Iterator[str]:
         for gpu in result["gpus"]
     ]
     cpu = result["cpu"]
-    yield from _table([*rows, ("CPU", cpu["name"], f"{cpu['cores']} cores", cpu["precision"], "")])
+    yield from table([*rows, ("CPU", cpu["name"], f"{cpu['cores']} cores", cpu["precision"], "")])
     yield f"TensorFlow {result['tensorflow']}, NVIDIA driver: {result['driver'] or 'none'}."
     yield from result["notices"]

@@ -7,33 +7,36 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tfmgpu.data.problem import Problem
-    from tfmgpu.data.text.parallel import read_parallel
-    from tfmgpu.data.text.problem import Text2TextProblem, TextSpec
-    from tfmgpu.data.text.translate import TranslateProblem
-    from tfmgpu.data.text.vocabulary import EOS_ID, PAD_ID, Vocabulary, load_vocabulary
+    from tfmgpu.data.problem import Problem  # noqa: F401
+    from tfmgpu.data.text.parallel import read_parallel  # noqa: F401
+    from tfmgpu.data.text.problem import Text2TextProblem, TextSpec  # noqa: F401
+    from tfmgpu.data.text.translate import TranslateProblem  # noqa: F401
+    from tfmgpu.data.text.vocabulary import EOS_ID, PAD_ID, Vocabulary, load_vocabulary  # noqa: F401
 
-__all__ = [
-    "EOS_ID",
-    "PAD_ID",
-    "Problem",
-    "Text2TextProblem",
-    "TextSpec",
-    "TranslateProblem",
-    "Vocabulary",
-    "load_vocabulary",
-    "read_parallel",
-]
-# Those that need no TensorFlow come first.
-_MODULES = ("problem", "text.parallel", "text.vocabulary", "text.problem", "text.translate")
+_HOMES = {
+    "Problem": "problem",
+    "EOS_ID": "text.vocabulary",
+    "PAD_ID": "text.vocabulary",
+    "Vocabulary": "text.vocabulary",
+    "load_vocabulary": "text.vocabulary",
+    "read_parallel": "text.parallel",
+    "Text2TextProblem": "text.problem",
+    "TextSpec": "text.problem",
+    "TranslateProblem": "text.translate",
+    "read_series": "series.reader",
+    "SeriesSpec": "series.problem",
+    "TimeSeriesProblem": "series.problem",
+    "ImageFolderProblem": "images.problem",
+    "ImageSpec": "images.problem",
+    "TfdsProblem": "tfds",
+}
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    for module in _MODULES if name in __all__ else ():
-        names = vars(importlib.import_module(f"{__name__}.{module}"))
-        if name in names:
-            return names[name]
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

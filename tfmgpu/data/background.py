@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+_PREFETCHED_BATCHES = 4
 _QUIET_SECONDS = 0.3
 _LONGEST_WAIT_SECONDS = 10.0
 _calls: set[object] = set()
@@ -34,6 +35,14 @@ def call_python(
             _calls.remove(call)
 
     return tf.numpy_function(tracked, arguments, types, stateful=False)
+
+
+def prefetched(batches: tf.data.Dataset) -> tf.data.Dataset:
+    """End an input pipeline: have a few batches made ahead."""
+    # There is nothing to tune, and closing an iterator can wait a minute for the tuner to wake.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return batches.prefetch(_PREFETCHED_BATCHES).with_options(options)
 
 
 @atexit.register

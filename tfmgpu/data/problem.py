@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from tfmgpu.data.folder import DataFolder
+from tfmgpu.data.share import WHOLE, Share
 from tfmgpu.errors import Error, require_int, unknown_name
 from tfmgpu.files import PathLike
 from tfmgpu.hparams import HParams
@@ -22,12 +24,14 @@ class Problem:
 
     Attributes:
         name: The registered name, or else the class's name in snake case.
+        kind: "text", "series" or "images". It decides the loss, and what a run can do.
         default_model: The model that is trained when none is named.
         data_options: The data flags that `configure` takes.
         options: The data flags that were given.
     """
 
     name: str = "problem"
+    kind: str = ""
     default_model: str | None = None
     data_options: tuple[str, ...] = ()
     _keeps_data = False
@@ -76,7 +80,10 @@ class Problem:
         return folder.exists() and split in folder.manifest()["summary"]["splits"]
 
     def generate_data(self, data_dir: PathLike, tmp_dir: PathLike | None = None) -> dict[str, Any]:
-        """Write the data unless it is up to date, and return a summary that JSON can hold."""
+        """Write the data unless it is up to date, and return a summary that JSON can hold.
+
+        The summary has "splits", with some counts for each, and "data_id", a hash of the data.
+        """
         raise self._missing("generate_data")
 
     def keep_data(self) -> None:
@@ -91,6 +98,13 @@ class Problem:
         """Return what a model must know of the inputs and outputs."""
         raise self._missing("spec")
 
+    def save_assets(self, data_dir: PathLike, folder: Path) -> dict[str, Any]:
+        """Return what a run needs to predict without the data, such as a scaler, for its JSON.
+
+        Whatever is too large for that goes into files in `folder`.
+        """
+        return {}
+
     def dataset(
         self,
         split: str,
@@ -100,6 +114,7 @@ class Problem:
         num_replicas: int | None = None,
         start_step: int = 0,
         seed: int = 0,
+        share: Share = WHOLE,
     ) -> tf.data.Dataset:
         """Return global batches of `(x, y, sample_weight)`.
 
@@ -111,6 +126,7 @@ class Problem:
             num_replicas: The devices that share a batch; by default, the current strategy's.
             start_step: The number of the first batch. Any is reached at once.
             seed: Picks the order of the training data.
+            share: In a cluster, picks the rows of each training batch that this worker prepares.
         """
         raise self._missing("dataset")
 

@@ -19,4 +19,4 @@ def verify_training(options: TrainOptions, steps: int) -> Verification:
         plan.hparams.precision = "float32"
         keras.utils.set_random_seed(plan.record.random_seed)
         strategy = plan.make_strategy()
-        return verify(plan.build_model, plan.batches("train"), steps=steps, strategy=strategy)
+        return verify(plan.build_model, plan.batches(), steps=steps, strategy=strategy)

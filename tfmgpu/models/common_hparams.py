@@ -10,12 +10,18 @@ from tfmgpu.hparams import HParams
 
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 
-_COMMON: dict[str, tuple[Any, str]] = {
+Table = dict[str, tuple[Any, str]]
+
+TEXT: Table = {
     "batch_size": (2048, "Tokens a device takes at a time, padding included."),
     "global_batch_size": (0, "Tokens a step, whatever the devices; 0 is batch_size x devices."),
     "max_length": (256, "Training drops pairs with more tokens on a side; 0 is batch_size."),
-    "precision": ("auto", "auto, float32, bfloat16 or float16. Weights stay float32."),
     "label_smoothing": (0.1, "Probability that the target spreads over the wrong tokens."),
+}
+_COMMON: Table = {
+    "batch_size": (32, "Examples a device takes at a time."),
+    "global_batch_size": (0, "Examples a step, whatever the devices; 0 is batch_size x devices."),
+    "precision": ("auto", "auto, float32, bfloat16 or float16. Weights stay float32."),
     "optimizer": ("adam", "adam, sgd, rmsprop or adafactor."),
     "optimizer_adam_beta1": (0.9, "Decay of Adam's mean of gradients."),
     "optimizer_adam_beta2": (0.997, "Decay of Adam's mean of squared gradients."),
@@ -29,15 +35,37 @@ _COMMON: dict[str, tuple[Any, str]] = {
 
 
 class Recipe(NamedTuple):
-    """How a model proposes to train on a corpus when the user names no hparams set."""
+    """How to train a model on some data, where the user does not say.
+
+    Attributes:
+        hparams_set: The set to use; "" is the model's default.
+        overrides: Changes to that set.
+        epochs: How long to train, but for no fewer steps than `min_steps`.
+        patience: The default of --patience.
+        epochs_per_evaluation: Gives the default of --eval_every.
+        reason: What about the data decided, such as "800 images".
+    """
 
     hparams_set: str
     overrides: dict[str, Any]
-    epochs: int
+    epochs: float
     min_steps: int
+    patience: int | None = None
+    epochs_per_evaluation: float | None = None
+    reason: str = "this data"
+
+    def steps(self, steps_per_epoch: float) -> int:
+        """Return the step to stop at."""
+        return max(self.min_steps, 100 * math.ceil(self.epochs * steps_per_epoch / 100))
+
+    def cadence(self, steps_per_epoch: float) -> dict[str, int]:
+        """Return the flags --patience and --eval_every, where the recipe has a wish."""
+        steps = math.ceil((self.epochs_per_evaluation or 0) * steps_per_epoch)
+        wishes = {"patience": self.patience, "eval_every": steps}
+        return {flag: value for flag, value in wishes.items() if value}
 
 
-def declare(hparams: HParams, table: dict[str, tuple[Any, str]]) -> HParams:
+def declare(hparams: HParams, table: Table) -> HParams:
     """Add each `name: (value, description)` that `hparams` lacks."""
     for name, (value, description) in table.items():
         if name not in hparams:
@@ -55,15 +83,15 @@ def add_common(hparams: HParams) -> HParams:
 
 @registry.register_hparams
 def basic() -> HParams:
-    """What every model trains with; a start for your own sets."""
-    return add_common(HParams())
+    """What every model of text trains with; a start for your own sets."""
+    return add_common(declare(HParams(), TEXT))
 
 
 def check_common(hparams: HParams) -> None:
     """Refuse values that no model can train with."""
     require_int("The hparam batch_size", hparams.batch_size)
-    require_ints(hparams, ("global_batch_size", "max_length", "learning_rate_warmup_steps"), 0)
-    require_range(hparams, ("label_smoothing", "optimizer_adam_beta1", "optimizer_adam_beta2"), 1)
+    require_ints(hparams, ("global_batch_size", "learning_rate_warmup_steps"), 0)
+    require_range(hparams, ("optimizer_adam_beta1", "optimizer_adam_beta2"), 1)
     rate = "learning_rate_constant" if "learning_rate_constant" in hparams else "learning_rate"
     require_range(hparams, (rate, "optimizer_adam_epsilon", "clip_grad_norm", "weight_decay"))
     if hparams.precision not in PRECISIONS:

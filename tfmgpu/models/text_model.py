@@ -54,6 +54,8 @@ class Embedding(WithDropout):
 class TextModel(keras.Model):
     """A model from ids to logits, [rows, length, vocabulary], made from a spec and hparams."""
 
+    kind = "text"
+
     def __init__(self, spec: TextSpec, hparams: HParams, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.check_hparams(hparams)

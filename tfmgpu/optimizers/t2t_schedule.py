@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from tfmgpu.errors import Error, unknown_name
+from tfmgpu.hparams import HParams
 
 _FACTORS: dict[str, Callable[[tf.Tensor, Any], Any]] = {
     "constant": lambda step, s: s.constant,
@@ -36,6 +37,16 @@ class FactorSchedule(keras.optimizers.schedules.LearningRateSchedule):
                 raise unknown_name("factor of learning_rate_schedule", name, _FACTORS)
         if "rsqrt_hidden_size" in self.factors and hidden_size < 1:
             raise Error("The factor rsqrt_hidden_size needs the hparam hidden_size. Add it.")
+
+    @classmethod
+    def from_hparams(cls, hparams: HParams, train_steps: int) -> "FactorSchedule":
+        """Return the schedule that `hparams` describe, for a training of `train_steps`."""
+        return cls(
+            hparams.learning_rate_schedule,
+            hparams.get("learning_rate_constant", hparams.get("learning_rate")),
+            hparams.learning_rate_warmup_steps,
+            hparams.get("hidden_size", 0),
+        )
 
     def __call__(self, step: Any) -> tf.Tensor:
         step = keras.ops.cast(step, "float32")

@@ -6,16 +6,16 @@ from typing import Any
 from tfmgpu.errors import Error
 from tfmgpu.hparams import HParams
 from tfmgpu.log import log
-from tfmgpu.models.common_hparams import basic
+from tfmgpu.models.objectives import objective_for
 from tfmgpu.training.folder import Record
 
 # With other values of these, a run's weights, optimizer and losses still mean the same.
-_ADJUSTABLE = ("batch_size", "global_batch_size", "precision", "clip_grad_norm", "learning_rate")
+_ADJUSTABLE = ("batch_size", "global_batch_size", "precision", "clip_grad_norm")
 
 
 def check_resume(earlier: Record, names: dict[str, Any], hparams: HParams) -> None:
     """Refuse what would spoil a run, and mention what would not."""
-    allowed, refused = _differences(earlier, names, hparams, lambda n: n.startswith(_ADJUSTABLE))
+    allowed, refused = _differences(earlier, names, hparams, _is_adjustable)
     if refused:
         raise Error(
             f"The run in --output_dir cannot go on with these changes: {refused}. "
@@ -27,16 +27,22 @@ def check_resume(earlier: Record, names: dict[str, Any], hparams: HParams) -> No
 
 def check_fine_tuning(parent: Record, model: str, hparams: HParams) -> None:
     """Refuse another architecture. Keras would load what weights fit, and drop the rest."""
-    common = basic()
+    common = objective_for(parent.kind).add_common(HParams())
 
     def is_about_training(name: str) -> bool:
-        return name in common or "dropout" in name or name in ("pack_sequences", "learning_rate")
+        return (
+            name in common or name == "pack_sequences" or "dropout" in name or _is_adjustable(name)
+        )
 
     if refused := _differences(parent, {"model": model}, hparams, is_about_training)[1]:
         raise Error(
             f"The weights of --init_from do not fit with these changes: {refused}. "
             "Undo them; without --hparams_set, the hparams are that run's."
         )
+
+
+def _is_adjustable(name: str) -> bool:
+    return name in _ADJUSTABLE or "learning_rate" in name
 
 
 def _differences(

@@ -1,4 +1,4 @@
-"""A run's folder: its record, its vocabularies and its model file."""
+"""A run's folder: its record, its model file and its checkpoints."""
 
 import contextlib
 import dataclasses
@@ -13,9 +13,11 @@ from typing import Any
 import filelock
 import keras
 
-from tfmgpu import files
-from tfmgpu.data import Vocabulary, load_vocabulary
+from tfmgpu import files, registry
 from tfmgpu.errors import Error
+from tfmgpu.hparams import HParams
+from tfmgpu.models.build import make_model
+from tfmgpu.models.objectives import Course, objective_for
 from tfmgpu.training.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
@@ -26,6 +28,7 @@ class Record:
     """What `run.json` holds: all that is needed to build the run's model again."""
 
     problem: str
+    kind: str
     problem_options: dict[str, Any]
     data_dir: str  # Relative if it lies inside the run, so that the run can move.
     data_id: str
@@ -35,13 +38,38 @@ class Record:
     spec: dict[str, Any]
     random_seed: int
     train_steps: int
+    steps_per_epoch: float
+    global_batch_size: int
     cadence: dict[str, int]
     strategy: str
     strategy_options: dict[str, Any]
     init_from: str | None
     usr_dir: str | None  # Only ever quoted in messages, never imported.
     versions: dict[str, str]
-    vocabularies: dict[str, Any] = field(default_factory=dict)
+    assets: dict[str, Any] = field(default_factory=dict)  # From `Problem.save_assets`.
+
+    def typed_spec(self) -> Any:
+        return objective_for(self.kind).spec_type(**self.spec)
+
+    def course(self) -> Course:
+        return Course(self.train_steps, self.steps_per_epoch, self.global_batch_size)
+
+    def make_model(self) -> keras.Model:
+        """Return the run's model with new weights."""
+        return make_model(self.model, self.kind, self.typed_spec(), HParams(**self.hparams))
+
+    def require_registered(self, what: str) -> None:
+        """Refuse a run whose own "model" or "problem" has not been imported."""
+        if what == "problem":
+            known = registry.has_problem(self.problem)
+        else:
+            known = self.model in registry.list_models()
+        if not known:
+            raise Error(
+                f"This run needs the {what} {getattr(self, what)!r}, which is not registered. "
+                f"Pass --usr_dir={self.usr_dir or 'FOLDER'} if you trust that code, or import the "
+                "module that registers it."
+            )
 
 
 class RunFolder:
@@ -88,12 +116,8 @@ class RunFolder:
         except TypeError as error:
             raise Error(f"{self.record_file} is damaged ({error}). Restore it.") from error
 
-    def write_record(self, record: Record, encoders: dict[str, Vocabulary]) -> None:
-        record.vocabularies = {side: vocab.save(self.path) for side, vocab in encoders.items()}
+    def write_record(self, record: Record) -> None:
         files.write_json(self.record_file, dataclasses.asdict(record), FORMAT_VERSION)
-
-    def read_encoders(self, record: Record) -> dict[str, Vocabulary]:
-        return {side: load_vocabulary(self.path, d) for side, d in record.vocabularies.items()}
 
     def stored_path(self, path: Path) -> str:
         """Return how the record spells `path`; `self.path / that` gives it back."""

@@ -1,7 +1,6 @@
 """The training loop: the step that `model.fit` uses, with logs, evaluation and checkpoints."""
 
 import contextlib
-import itertools
 import math
 import signal
 import threading
@@ -12,22 +11,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmgpu.data import Problem, TextSpec
+from tfmgpu.data import Problem
 from tfmgpu.devices import memory
 from tfmgpu.errors import Error
 from tfmgpu.log import log
-from tfmgpu.models.build import make_model
-from tfmgpu.training import translation
+from tfmgpu.models.objectives import objective_for
 from tfmgpu.training.checkpoints import Checkpoint, Position
 from tfmgpu.training.folder import RunFolder
 from tfmgpu.training.metrics import MetricsLog
 from tfmgpu.training.options import Cadence
 from tfmgpu.training.plan import Plan
-from tfmgpu.training.progress import ProgressDisplay
-
-# Dev BLEU is a quick sign of progress; `evaluate` gives the real figure.
-_BLEU_SENTENCES = 500
-_BLEU_SEARCH = "beam_size=1,extra_length=30,batch_size=128"
+from tfmgpu.training.progress import ProgressDisplay, describe_dev
+from tfmgpu.training.runs import Run
 
 
 class Loop:
@@ -35,13 +30,14 @@ class Loop:
 
     def __init__(
         self,
-        model: keras.Model,
+        trained: Run,
         plan: Plan,
         folder: RunFolder,
         position: Position,
         callbacks: Sequence[keras.callbacks.Callback],
     ) -> None:
-        self.model, self.plan, self.folder = model, plan, folder
+        self.trained, self.model, self.plan, self.folder = trained, trained.model, plan, folder
+        self.unit = objective_for(plan.record.kind).unit
         self.position, self.last_step = position, plan.record.train_steps
         cadence = Cadence(**plan.record.cadence)
         self.log_every, self.patience = cadence.log_every or 100, cadence.patience
@@ -50,16 +46,10 @@ class Loop:
         self.save_every = cadence.save_every or self.eval_every
         self.callbacks = keras.callbacks.CallbackList(
             list(callbacks),
-            model=model,
+            model=self.model,
             steps=self.eval_every,
             epochs=math.ceil(self.last_step / self.eval_every),
             verbose=0,
-        )
-        self.translator = translation.Translator(
-            model,
-            plan.problem.feature_encoders(plan.data_dir),
-            plan.hparams.max_length,
-            translation.decode_settings(_BLEU_SEARCH),
         )
         self.logs: dict[str, Any] = {}  # Keras's running means, since its metrics were reset.
         self.steps_in_logs = 0
@@ -77,7 +67,7 @@ class Loop:
                 return
             with (
                 _deferred_signals() as signals,
-                ProgressDisplay(position.step, self.last_step) as bar,
+                ProgressDisplay(position.step, self.last_step, self.unit) as bar,
             ):
                 self._train(batches, deadline, signals, bar)
 
@@ -125,14 +115,14 @@ class Loop:
         self.logs = self.model.train_function(iterator)
         self.steps_in_logs += 1
         position.step += 1
-        position.epoch += 1 / self.plan.steps_per_epoch
+        position.epoch += 1 / self.plan.record.steps_per_epoch
         loss = float(self.logs["loss"])
         if not math.isfinite(loss):
             raise self._diverged(f"The loss is {loss}")
         counts = {name: int(count) for name, count in next_counts().items()}
         position.totals = {name: position.totals.get(name, 0) + n for name, n in counts.items()}
         self.callbacks.on_train_batch_end(batch, self.logs)
-        display.count(position.step, counts["tokens"], time.monotonic() - started)
+        display.count(position.step, counts[self.unit], time.monotonic() - started)
         if display.due(position.step):
             display.show(position.step, loss)
 
@@ -180,24 +170,17 @@ class Loop:
         position, plan, dev = self.position, self.plan, {}
         self._collect_logs()
         if plan.problem.has_split("eval", plan.data_dir):
-            # This comes before BLEU, as it also makes periodic replicas show their average.
-            dev = translation.mean_over_tokens(self.model, plan.batches("eval"))
+            dev = self.trained._dev_scores(plan.problem, plan.data_dir)
             self.model.reset_metrics()
             if not math.isfinite(dev["loss"]):
                 raise self._diverged(f"The dev loss is {dev['loss']}")
-            pairs = itertools.islice(
-                plan.problem.text_pairs("eval", plan.data_dir), _BLEU_SENTENCES
-            )
-            sources, references = zip(*pairs, strict=True)
-            scores = translation.translation_scores(self.translator.translate(sources), references)
-            dev |= {"bleu": scores["bleu"], "chrf": scores["chrf"]}
             position.evaluations_since_best += 1
             if position.best_loss is None or dev["loss"] < position.best_loss:
                 position.best_step, position.best_loss = position.step, dev["loss"]
                 position.evaluations_since_best = 0
             self._write("dev", **dev)
             log.info(
-                f"step {position.step:,}  dev loss {dev['loss']:.3f}  dev BLEU {dev['bleu']:.1f}"
+                f"step {position.step:,}  {describe_dev(dev)}"
                 + ("  (best loss so far)" if position.best_step == position.step else "")
             )
         if peaks := self._peaks():
@@ -230,9 +213,10 @@ class Loop:
     def _diverged(self, what: str) -> Error:
         steps = self.folder.checkpoints.steps()
         kept = f"The checkpoint of step {steps[-1]:,} is kept." if steps else "Nothing was saved."
+        rate = "learning_rate" + "_constant" * ("learning_rate_constant" in self.plan.hparams)
         return Error(
             f"{what} at step {self.position.step}, so training has stopped. {kept} Try again "
-            "with a lower learning_rate_constant, or with clip_grad_norm=1, in --hparams."
+            f"with a lower {rate}, or with clip_grad_norm=1, in --hparams."
         )
 
 
@@ -254,7 +238,7 @@ def _counted(
 def publish(checkpoint: Checkpoint, plan: Plan, folder: RunFolder) -> None:
     """Write a checkpoint's weights as `model.keras`, through a copy that takes no GPU memory."""
     with tf.device("CPU:0"):
-        twin = make_model(plan.record.model, TextSpec(**plan.record.spec), plan.hparams)
+        twin = plan.record.make_model()
         checkpoint.restore_weights(twin)
         folder.write_model(twin)
 

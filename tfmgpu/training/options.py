@@ -50,17 +50,41 @@ class DeviceOptions(Options):
 
 
 @dataclass(kw_only=True)
-class CorpusOptions(Options):
+class ReadingOptions(Options):
+    """How to read files whose content leaves it open."""
+
+    encoding: str | None = None
+    """The files' encoding, where it cannot be told from their content."""
+    date_column: str | None = None
+    """For a series: the column that holds the dates."""
+    date_format: str | None = None
+    """For a series: dmy, mdy, ymd, or a pattern such as %d.%m.%Y."""
+    decimal: str | None = None
+    """For a series: the decimal mark, a point or a comma."""
+    sheet: str | None = None
+    """For a series: the sheet of a workbook."""
+    missing_value: list[str] | None = None
+    """For a series: what stands for a gap, such as -200."""
+
+
+@dataclass(kw_only=True)
+class CorpusOptions(ReadingOptions):
     """The flags that a problem takes through `configure`."""
 
     train: list[str] | None = None
-    """Training data: a source and a target file, or one TSV."""
+    """Training data: a source and a target file, or a TSV or TMX; series; or an image folder."""
     dev: list[str] | None = None
     """Dev data, in the same form. Without it, some training data is held out."""
     dev_fraction: float | None = None
     """The share of the training data to hold out."""
-    encoding: str | None = None
-    """The files' encoding, where it cannot be told from their content."""
+    target: list[str] | None = None
+    """For a forecast: the columns to predict."""
+    features: list[str] | None = None
+    """For a forecast: the other columns that the model reads."""
+    horizon: int | None = None
+    """For a forecast: how many rows ahead to predict."""
+    window: int | None = None
+    """For a forecast: how many past rows the model reads."""
     vocab_size: int | None = None
     """Entries in the vocabulary. The default suits the corpus."""
     vocab_type: str | None = None

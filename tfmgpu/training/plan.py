@@ -6,6 +6,7 @@ default of the problem or model.
 
 import contextlib
 import dataclasses
+import json
 import math
 import tempfile
 from collections.abc import Iterator
@@ -17,19 +18,20 @@ import keras
 import tensorflow as tf
 
 from tfmgpu import registry
-from tfmgpu.data import Text2TextProblem
+from tfmgpu.data import Problem
 from tfmgpu.devices import configure_from_flags
 from tfmgpu.errors import Error
 from tfmgpu.files import explaining_os_errors
 from tfmgpu.hparams import HParams
 from tfmgpu.log import log
 from tfmgpu.models import build
-from tfmgpu.models.common_hparams import Recipe, add_common
+from tfmgpu.models.common_hparams import Recipe
+from tfmgpu.models.objectives import objective_for
 from tfmgpu.training import changes
 from tfmgpu.training.checkpoints import Position
 from tfmgpu.training.folder import Record, RunFolder
 from tfmgpu.training.options import Cadence, CorpusOptions, DataOptions, DeviceOptions, TrainOptions
-from tfmgpu.training.run import require_registered
+from tfmgpu.training.runs import run_class
 from tfmgpu.training.strategies import count_replicas, make_strategy
 from tfmgpu.version import __version__
 
@@ -38,42 +40,43 @@ from tfmgpu.version import __version__
 class Plan:
     """A problem whose data is ready, and everything about how to train on it."""
 
-    problem: Text2TextProblem
+    problem: Problem
     data_dir: Path
     hparams: HParams
     record: Record
     devices: list[str]
-    steps_per_epoch: float
 
     @property
     def replicas(self) -> int:
-        """The copies of the model, each of which takes `batch_size` tokens."""
+        """The copies of the model, each of which takes `batch_size`."""
         return count_replicas(self.record.strategy, self.devices)
 
     def make_strategy(self) -> Any:
         return make_strategy(self.record.strategy, self.devices, self.record.strategy_options)
 
     def build_model(self) -> keras.Model:
-        return build.build_model(self.record.model, self.problem, self.hparams, self.data_dir)
+        name, steps = self.record.model, self.record.train_steps
+        return build.build_model(name, self.problem, self.hparams, self.data_dir, train_steps=steps)
 
-    def batches(self, split: str, start_step: int = 0) -> tf.data.Dataset:
-        position = {"start_step": start_step, "seed": self.record.random_seed}
+    def batches(self, start_step: int = 0) -> tf.data.Dataset:
+        """Return the training batches."""
         return self.problem.dataset(
-            split,
+            "train",
             self.data_dir,
             self.hparams,
             num_replicas=self.replicas,
-            **(position if split == "train" else {}),
+            start_step=start_step,
+            seed=self.record.random_seed,
         )
 
 
-def choose_problem(options: DataOptions, earlier: Record | None = None) -> Text2TextProblem:
+def choose_problem(options: DataOptions, earlier: Record | None = None) -> Problem:
     """Return the configured problem, having imported the user's code."""
     if options.usr_dir is not None:
         registry.import_usr_dir(options.usr_dir)
     given = options.given(CorpusOptions)
     if earlier and options.problem in (None, earlier.problem):
-        require_registered("problem", earlier, registry.list_problems())
+        earlier.require_registered("problem")
         return registry.problem(earlier.problem).configure(**(earlier.problem_options | given))
     if options.problem is None:
         raise Error(f"--problem is missing. Choose from: {', '.join(registry.list_problems())}.")
@@ -86,23 +89,20 @@ def make_plan(options: TrainOptions, folder: RunFolder, devices: list[str]) -> P
     problem = choose_problem(options, earlier)
     parent = RunFolder(options.init_from) if options.init_from and not earlier else None
     inherited = earlier or (parent.read_record() if parent else None)
+    objective = objective_for(problem.kind)
+    if inherited and inherited.kind != problem.kind:
+        flag = "--init_from" if parent else "--output_dir"
+        raise Error(
+            f"The run in {flag} is on {inherited.kind}, and the problem {problem.name} has "
+            f"{problem.kind}. Choose another {flag}."
+        )
     if parent or (earlier and earlier.init_from):
-        _inherit_vocabularies(problem, parent or folder)
-    if inherited and options.model in (None, inherited.model):
-        require_registered("model", inherited, registry.list_models())
-    model = options.model or (inherited.model if inherited else problem.default_model)
-    if model is None:
-        raise Error(f"The problem {problem.name} has no default model. Choose one with --model.")
+        run_class(problem.kind)._hand_down(parent or folder, problem)
+    model = _choose_model(options, problem, inherited)
     seed = _first(options.random_seed, earlier and earlier.random_seed, 0)
 
-    suggest = getattr(registry.model(model), "suggest_recipe", None)
-    is_free = suggest and not (
-        inherited or options.hparams_set or isinstance(options.hparams, HParams)
-    )
-
     # Settled once before the data too, so that a mistake costs no wait.
-    smallest = suggest(0) if suggest and is_free else None
-    hparams_set, hparams = _choose_hparams(options, model, inherited, smallest)
+    hparams_set, hparams = _choose_hparams(options, model, problem.kind, inherited)
     if earlier:
         names = {"problem": problem.name, "model": model, "random_seed": seed}
         changes.check_resume(earlier, names, hparams)
@@ -112,39 +112,43 @@ def make_plan(options: TrainOptions, folder: RunFolder, devices: list[str]) -> P
     data_dir = folder.path / (earlier.data_dir if earlier else "data")
     data_dir = Path(options.data_dir).expanduser() if options.data_dir else data_dir
     data = _ready_data(options, problem, data_dir, earlier)
-    tokens = data["splits"]["train"]["target_tokens"]
-    recipe = suggest(tokens) if suggest else Recipe("", {}, epochs=20, min_steps=1000)
-    if is_free:
-        recipe = recipe._replace(overrides=recipe.overrides | _without_outliers(problem, data_dir))
-        hparams_set, hparams = _choose_hparams(options, model, None, recipe)
+    recipe = objective.recipe(model, problem, data_dir)
+    is_free = not (inherited or options.hparams_set or isinstance(options.hparams, HParams))
+    if is_free and (recipe.hparams_set or recipe.overrides):
+        hparams_set, hparams = _choose_hparams(options, model, problem.kind, None, recipe)
         chosen = ",".join(f"{name}={hparams.get(name)}" for name in recipe.overrides)
         log.info(
-            f"For {tokens:,} target tokens, chose --hparams_set={hparams_set}"
+            f"For {recipe.reason}, chose --hparams_set={hparams_set}"
             + (f" with {chosen}." if chosen else ".")
         )
 
     strategy, strategy_options = _choose_strategy(options, earlier)
     replicas = count_replicas(strategy, devices)
     steps_per_epoch = problem.steps_per_epoch(data_dir, hparams, num_replicas=replicas)
+    spec = dataclasses.asdict(objective.spec(problem, data_dir, hparams))
+    cadence = earlier.cadence if earlier else recipe.cadence(steps_per_epoch)
     record = Record(
         problem=problem.name,
+        kind=problem.kind,
         problem_options=problem.options,
         data_dir=folder.stored_path(data_dir),
         data_id=data["data_id"],
         model=model,
         hparams_set=hparams_set,
         hparams=hparams.values(),
-        spec=dataclasses.asdict(problem.spec(data_dir)),
+        spec=json.loads(json.dumps(spec)),  # As a later reader will find it.
         random_seed=seed,
         train_steps=_choose_steps(options, folder, earlier, recipe, steps_per_epoch),
-        cadence=(earlier.cadence if earlier else {}) | options.given(Cadence),
+        steps_per_epoch=steps_per_epoch,
+        global_batch_size=hparams.global_batch_size or hparams.batch_size * replicas,
+        cadence=cadence | options.given(Cadence),
         strategy=strategy,
         strategy_options=strategy_options,
         init_from=earlier.init_from if earlier else _absolute(options.init_from),
         usr_dir=_first(_absolute(options.usr_dir), inherited and inherited.usr_dir),
         versions={"tfmgpu": __version__, "tensorflow": tf.__version__, "keras": keras.__version__},
     )
-    return Plan(problem, data_dir, hparams, record, devices, steps_per_epoch)
+    return Plan(problem, data_dir, hparams, record, devices)
 
 
 @contextlib.contextmanager
@@ -164,14 +168,22 @@ def _absolute(path: str | None) -> str | None:
     return None if path is None else str(Path(path).expanduser().absolute())
 
 
-def _inherit_vocabularies(problem: Text2TextProblem, origin: RunFolder) -> None:
-    for flag in {"vocab_size", "vocab_type"} & set(problem.options):
-        log.warning("--%s has no effect: with --init_from, the vocabulary is that run's.", flag)
-    problem.use_vocabularies(origin.read_encoders(origin.read_record()))
+def _choose_model(options: TrainOptions, problem: Problem, inherited: Record | None) -> str:
+    if inherited and options.model in (None, inherited.model):
+        inherited.require_registered("model")
+    model = options.model or (inherited.model if inherited else problem.default_model)
+    if model is None:
+        raise Error(f"The problem {problem.name} has no default model. Choose one with --model.")
+    build.require_kind(model, problem.kind)
+    return model
 
 
 def _choose_hparams(
-    options: TrainOptions, model: str, inherited: Record | None, recipe: Recipe | None = None
+    options: TrainOptions,
+    model: str,
+    kind: str,
+    inherited: Record | None,
+    recipe: Recipe | None = None,
 ) -> tuple[str | None, HParams]:
     name = options.hparams_set
     if isinstance(options.hparams, HParams):  # From Python, a whole set.
@@ -179,29 +191,20 @@ def _choose_hparams(
     elif inherited and name is None:
         name, hparams = inherited.hparams_set, HParams(**inherited.hparams)
     else:
-        name = name or (recipe.hparams_set if recipe else _default_set(model))
+        name = name or (recipe and recipe.hparams_set) or _default_set(model, kind)
         hparams = registry.hparams(name).update(recipe.overrides if recipe else None)
-    add_common(hparams).update(options.hparams)
-    build.complete_hparams(model, hparams)
-    build.check_hparams(model, hparams)
+    objective_for(kind).add_common(hparams).update(options.hparams)
+    build.settle_hparams(model, kind, hparams)
     return name, hparams
 
 
-def _without_outliers(problem: Text2TextProblem, data_dir: Path) -> dict[str, int]:
-    """Keep a few long pairs from widening every packed row, as attention costs its square."""
-    for length in (64, 128):
-        if (share := problem.share_longer_than(length, data_dir)) <= 0.002:
-            return {"max_length": length} if share else {}
-    return {}
-
-
-def _default_set(model: str) -> str:
-    namesake = model if model in registry.list_hparams() else "basic"
+def _default_set(model: str, kind: str) -> str:
+    namesake = model if model in registry.list_hparams() else objective_for(kind).basic_set
     return getattr(registry.model(model), "default_hparams_set", namesake)
 
 
 def _ready_data(
-    options: TrainOptions, problem: Text2TextProblem, data_dir: Path, earlier: Record | None
+    options: TrainOptions, problem: Problem, data_dir: Path, earlier: Record | None
 ) -> dict[str, Any]:
     exists = problem.has_split("train", data_dir)
     lacks_corpus = "train" in problem.data_options and not problem.options
@@ -240,6 +243,6 @@ def _choose_steps(
         return max(1, done.step + math.ceil((options.epochs - done.epoch) * steps_per_epoch - 1e-3))
     if steps := _first(options.train_steps, earlier and earlier.train_steps):
         return steps
-    steps = max(recipe.min_steps, 100 * math.ceil(recipe.epochs * steps_per_epoch / 100))
+    steps = recipe.steps(steps_per_epoch)
     log.info(f"Chose --train_steps={steps}, which is {steps / steps_per_epoch:,.1f} epochs.")
     return steps

@@ -10,11 +10,18 @@ from rich.console import Console
 from tfmgpu.log import log
 
 
+def describe_dev(scores: dict[str, float]) -> str:
+    """Return the dev loss, and the one other score that users go by."""
+    formats = {"bleu": "BLEU {:.1f}", "accuracy": "accuracy {:.1%}", "mae": "MAE {:.4g}"}
+    others = [form.format(scores[name]) for name, form in formats.items() if name in scores]
+    return "  ".join(f"dev {text}" for text in [f"loss {scores['loss']:.4g}", *others[:1]])
+
+
 class ProgressDisplay:
     """Reports the speed, the loss and the time left, when asked and `due`."""
 
-    def __init__(self, step: int, last_step: int) -> None:
-        self._last_step = last_step
+    def __init__(self, step: int, last_step: int, unit: str) -> None:
+        self._last_step, self._unit = last_step, unit
         console = Console(stderr=True)
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=12),
@@ -27,7 +34,7 @@ class ProgressDisplay:
         self._interval = 1.0 if console.is_terminal else 5.0
         self._start: tuple[float, int] | None = None
         self._shown_at = time.monotonic()
-        self._tokens, self._seconds = 0, 0.0
+        self._done, self._seconds = 0, 0.0
 
     def __enter__(self) -> Self:
         if not self._bar.disable:
@@ -38,12 +45,12 @@ class ProgressDisplay:
         if not self._bar.disable:
             self._bar.stop()
 
-    def count(self, step: int, tokens: int, seconds: float) -> None:
+    def count(self, step: int, done: int, seconds: float) -> None:
         """Note one step. The first is left out of the speed, because it compiles."""
         if self._start is None:
             self._start = time.monotonic(), step
         else:
-            self._tokens += tokens
+            self._done += done
             self._seconds += seconds
 
     def due(self, step: int) -> bool:
@@ -58,9 +65,9 @@ class ProgressDisplay:
         left = datetime.timedelta(seconds=round(pace * (self._last_step - step)))
         text = (
             f"step {step:,}/{self._last_step:,}  loss {loss:.3f}  "
-            f"{self._tokens / self._seconds:,.0f} tokens/s  {left} left"
+            f"{self._done / self._seconds:,.0f} {self._unit}/s  {left} left"
         )
-        self._tokens, self._seconds = 0, 0.0
+        self._done, self._seconds = 0, 0.0
         if self._bar.disable:
             log.info(text)
         else:

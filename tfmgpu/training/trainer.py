@@ -13,12 +13,13 @@ from tfmgpu.errors import Error
 from tfmgpu.files import explaining_os_errors
 from tfmgpu.log import log
 from tfmgpu.models.build import resolve_precision
+from tfmgpu.models.objectives import objective_for
 from tfmgpu.training.checkpoints import Checkpoint, Position
 from tfmgpu.training.folder import RunFolder
 from tfmgpu.training.loop import Loop, publish
 from tfmgpu.training.options import DataOptions, DeviceOptions, TrainOptions
 from tfmgpu.training.plan import Plan, choose_problem, make_plan, trial_plan
-from tfmgpu.training.run import load
+from tfmgpu.training.runs import Run, load, run_class
 
 
 def train(*, callbacks: Sequence[keras.callbacks.Callback] | None = None, **flags: Any) -> Any:
@@ -49,12 +50,14 @@ def train_in_folder(
         keras.utils.set_random_seed(plan.record.random_seed)
         checkpoint = folder.checkpoints.latest() if folder.has_begun() else None
         position = checkpoint.position if checkpoint else Position()
-        batches = plan.batches("train", position.step)
+        batches = plan.batches(position.step)
         model = _set_up(plan, next(iter(batches)))
-        _load_start(model, checkpoint, plan, folder)
+        plan.record.assets = plan.problem.save_assets(plan.data_dir, folder.path)
+        run = run_class(plan.record.kind)(folder, plan.record, model)
+        _load_start(run, checkpoint, plan, folder)
         del checkpoint  # Three times the model's size, in the host's memory.
-        folder.write_record(plan.record, plan.problem.feature_encoders(plan.data_dir))
-        loop = Loop(model, plan, folder, position, callbacks)
+        folder.write_record(plan.record)
+        loop = Loop(run, plan, folder, position, callbacks)
         loop.run(batches, options.seconds())
     dev = [line for line in loop.metrics.lines if line["split"] == "dev"]
     return {
@@ -79,12 +82,12 @@ def dry_run(options: TrainOptions) -> MemoryEstimate:
 
 
 def generate_data(options: DataOptions) -> dict[str, Any]:
-    """Write a problem's vocabulary and shards, and return their summary."""
+    """Write a problem's data, and return its summary."""
     problem = choose_problem(options)
     if not options.data_dir:
         raise Error("--data_dir is missing. Name a folder for the data.")
     with explaining_os_errors():
-        return problem.generate_data(options.data_dir, options.tmp_dir)
+        return {"kind": problem.kind, **problem.generate_data(options.data_dir, options.tmp_dir)}
 
 
 def _set_up(plan: Plan, batch: Any) -> keras.Model:
@@ -114,22 +117,22 @@ def _estimate_on_host(plan: Plan) -> MemoryEstimate:
     """Estimate from a model in the host's memory, since it may not fit on the devices."""
     strategy = plan.make_strategy()
     with tf.device("CPU:0"):
-        return estimate_memory(plan.build_model(), next(iter(plan.batches("train"))), strategy)
+        return estimate_memory(plan.build_model(), next(iter(plan.batches())), strategy)
 
 
 def _announce(plan: Plan, model: keras.Model) -> None:
     hparams, at_once = plan.hparams, plan.hparams.batch_size * plan.replicas
-    in_all = hparams.global_batch_size or at_once
+    in_all, unit = plan.record.global_batch_size, objective_for(plan.record.kind).unit
     names = ", ".join(name.removeprefix("/device:") for name in plan.devices)
     log.info(f"Devices: {len(plan.devices)} ({names}), {plan.record.strategy}.")
     log.info(
-        f"Batch: {in_all // plan.replicas:,} tokens per device, {in_all:,} in all"
+        f"Batch: {in_all // plan.replicas:,} {unit} per device, {in_all:,} in all"
         + (f", accumulated over {math.ceil(in_all / at_once)} passes." if in_all > at_once else ".")
     )
     log.info(f"Precision: {resolve_precision(hparams)}.")
     log.info(
         f"Model: {plan.record.model}, {model.count_params():,} parameters; "
-        f"{plan.record.train_steps:,} steps, {plan.steps_per_epoch:,.1f} to an epoch."
+        f"{plan.record.train_steps:,} steps, {plan.record.steps_per_epoch:,.1f} to an epoch."
     )
     if plan.record.train_steps < hparams.learning_rate_warmup_steps:
         log.warning(
@@ -138,15 +141,13 @@ def _announce(plan: Plan, model: keras.Model) -> None:
         )
 
 
-def _load_start(
-    model: keras.Model, checkpoint: Checkpoint | None, plan: Plan, folder: RunFolder
-) -> None:
+def _load_start(run: Run, checkpoint: Checkpoint | None, plan: Plan, folder: RunFolder) -> None:
     if checkpoint:
-        checkpoint.restore(model)
+        checkpoint.restore(run.model)
         log.info(f"Resuming from step {checkpoint.position.step:,}.")
         # A crash may have come between this checkpoint and model.keras.
         if checkpoint.position.best_step in (None, checkpoint.position.step):
             publish(checkpoint, plan, folder)
     elif plan.record.init_from:
-        RunFolder(plan.record.init_from).read_model(model)
+        run._start_from(RunFolder(plan.record.init_from))
         log.info("Starting from the weights of %s.", plan.record.init_from)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfmgpu.data.background import call_python
+from tfmgpu.data.background import call_python, prefetched
 from tfmgpu.data.folder import DataFolder
+from tfmgpu.data.share import WHOLE, Share
 from tfmgpu.data.text.examples import EncodedPair, Examples, Ranking, read_classes, read_lengths
 from tfmgpu.data.text.layouts import (
     BatchSize,
@@ -24,7 +25,6 @@ from tfmgpu.errors import Error, require_int
 from tfmgpu.hparams import HParams
 from tfmgpu.log import log
 
-_PREFETCHED_BATCHES = 4
 _Reader = Callable[[np.ndarray], list[EncodedPair]]
 
 
@@ -51,19 +51,19 @@ def plan_training(folder: DataFolder, size: BatchSize) -> PackedBatches | Bucket
 
 
 def training_dataset(
-    folder: DataFolder, size: BatchSize, start_step: int, seed: int
+    folder: DataFolder, size: BatchSize, start_step: int, seed: int, share: Share = WHOLE
 ) -> tf.data.Dataset:
     """Return the endless training batches from `start_step` on."""
     require_int("start_step", start_step, minimum=0)
     require_int("seed", seed, minimum=-(1 << 63))
     plan, ranking = plan_training(folder, size), Ranking(folder)
     _report_dropped(read_classes(folder), size)
-    shapes = (
-        [(plan.rows, width) for width in plan.widths] if isinstance(plan, PackedBatches) else None
-    )
+    shapes = None
+    if isinstance(plan, PackedBatches):
+        shapes = [(len(share(plan.rows)), width) for width in plan.widths]
     return _dataset(
         tf.data.Dataset.counter(start_step),
-        lambda step: plan.layout(step, int(seed) % (1 << 63), ranking),
+        lambda step: plan.layout(step, int(seed) % (1 << 63), ranking).part(share),
         Examples(folder, "train").read,
         size.packed,
         shapes,
@@ -149,10 +149,10 @@ def _dataset(
 ) -> tf.data.Dataset:
     def arrays(step: np.int64) -> list[np.ndarray]:
         layout = layout_of(int(step))
-        sides = zip(*read(layout.numbers), strict=True)
+        pairs = read(layout.numbers)
         return [
-            _lay_out(sentences, layout.pairs_per_row, width)
-            for sentences, width in zip(sides, layout.widths, strict=True)
+            _lay_out([pair[side] for pair in pairs], layout.pairs_per_row, width)
+            for side, width in enumerate(layout.widths)
         ]
 
     @tf.autograph.experimental.do_not_convert
@@ -177,10 +177,7 @@ def _dataset(
             }
         return x, targets, tf.cast(real, tf.float32)
 
-    # There is nothing to tune, and closing an iterator can wait a minute for the tuner to wake.
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    return steps.map(batch).prefetch(_PREFETCHED_BATCHES).with_options(options)
+    return prefetched(steps.map(batch))
 
 
 def _lay_out(sentences: Sequence[Sequence[int]], per_row: np.ndarray, width: int) -> np.ndarray:

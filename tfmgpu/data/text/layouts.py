@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfmgpu.data.share import Share
 from tfmgpu.data.shuffle import mix, permute
 from tfmgpu.data.text.examples import Ranking
 from tfmgpu.data.text.packing import Packing, row_length
@@ -19,6 +20,12 @@ class Layout(NamedTuple):
     numbers: np.ndarray  # Of the pairs, row after row.
     pairs_per_row: np.ndarray
     widths: tuple[int, int]  # Of the source rows and the target rows.
+
+    def part(self, share: Share) -> "Layout":
+        """Return the rows that `share` picks."""
+        rows, starts = share(len(self.pairs_per_row)), np.cumsum([0, *self.pairs_per_row])
+        numbers = self.numbers[starts[rows.start] : starts[rows.stop]]
+        return Layout(numbers, self.pairs_per_row[rows.start : rows.stop], self.widths)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Translating sentences with a model, on all of its devices, and scoring the result."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -125,15 +125,4 @@ def translation_scores(translations: Sequence[str], references: Sequence[str]) -
         "bleu": bleu.corpus_score(translations, [references]).score,
         "chrf": CHRF().corpus_score(translations, [references]).score,
         "bleu_signature": str(bleu.get_signature()),
-    }
-
-
-def mean_over_tokens(model: keras.Model, batches: Iterable[Any]) -> dict[str, float]:
-    """Return the loss and metrics with every token counting alike, however it was batched."""
-    logs, weights = [], []
-    for x, y, sample_weight in batches:
-        logs.append(model.test_on_batch(x, y, sample_weight, return_dict=True))
-        weights.append(float(np.sum(sample_weight)))
-    return {
-        name: float(np.average([one[name] for one in logs], weights=weights)) for name in logs[0]
     }

@@ -1,0 +1,57 @@
+"""Trained runs, opened for use: one class for each kind of problem."""
+
+import importlib
+from collections.abc import Sequence
+
+from tfmgpu import registry
+from tfmgpu.files import PathLike
+from tfmgpu.hparams import HParams
+from tfmgpu.models.build import compile_model
+from tfmgpu.training.folder import RunFolder
+from tfmgpu.training.runs.base import Run
+from tfmgpu.training.strategies import make_strategy
+
+__all__ = ["Run", "load", "run_class"]
+
+
+def load(
+    output_dir: PathLike,
+    checkpoint: str | int | None = None,
+    *,
+    usr_dir: PathLike | None = None,
+    devices: int | Sequence[str] | None = None,
+    strategy: str | None = None,
+) -> Run:
+    """Open a run. Nothing in its folder is executed.
+
+    Args:
+        output_dir: The run's folder.
+        checkpoint: "best", "latest" or a step. The default is the weights in `model.keras`.
+        usr_dir: A folder to import first, for a run of your own model.
+        devices: A count or names, as for `MirroredStrategy`. The default is all.
+        strategy: "mirrored" or "layer_split". By default layers are split if they were in
+            training, since the model may not fit on one device.
+    """
+    if usr_dir is not None:
+        registry.import_usr_dir(usr_dir)
+    folder = RunFolder(output_dir)
+    record = folder.read_record()
+    record.require_registered("model")
+    strategy = strategy or ("layer_split" if record.strategy == "layer_split" else "mirrored")
+    with make_strategy(strategy, devices, {}).scope():
+        model = record.make_model()
+        if checkpoint is None:
+            folder.read_model(model)
+        else:
+            folder.checkpoints.choose(checkpoint).restore_weights(model)
+        compile_model(model, record.kind, HParams(**record.hparams), record.course())
+    run = run_class(record.kind)(folder, record, model)
+    if strategy == "layer_split":
+        # Predicting may call the layers directly, so nothing else would move them off the host.
+        model.distribute_strategy.prepare(model, run._example_batch())
+    return run
+
+
+def run_class(kind: str) -> type[Run]:
+    """Return the class for a `Problem.kind`, importing only the libraries that it needs."""
+    return importlib.import_module(f"{__name__}.{kind}").RUN

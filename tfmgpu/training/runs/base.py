@@ -1,0 +1,107 @@
+"""What a run offers, whatever its kind of problem."""
+
+import abc
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfmgpu import registry
+from tfmgpu.data import Problem
+from tfmgpu.errors import Error
+from tfmgpu.hparams import HParams
+from tfmgpu.log import log
+from tfmgpu.training.folder import Record, RunFolder
+from tfmgpu.training.metrics import read_metrics
+
+
+class Run(abc.ABC):
+    """A trained model, with what it needs to predict. `tfmgpu.load` and `tfmgpu.train` give one.
+
+    Attributes:
+        model: The compiled Keras model.
+        hparams: The hparams that it was trained with.
+        spec: What the model was told of its inputs and outputs.
+        output_dir: The run's folder.
+    """
+
+    def __init__(self, folder: RunFolder, record: Record, model: keras.Model) -> None:
+        self.model = model
+        self.hparams = HParams(**record.hparams)
+        self.spec = record.typed_spec()
+        self.output_dir: Path = folder.path
+        self._folder, self._record = folder, record
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl`."""
+        return read_metrics(self._folder.metrics_file)
+
+    @abc.abstractmethod
+    def predict(self, inputs: Any) -> Any:
+        """Return the model's answers, in the user's own terms."""
+
+    @abc.abstractmethod
+    def evaluate(self, test: Any = None) -> dict[str, Any]:
+        """Score the files `test`; by default the problem's test split, else its dev split."""
+
+    @abc.abstractmethod
+    def _example_batch(self) -> Any:
+        """Return a small `(x, y, sample_weight)` that needs no data."""
+
+    def _dev_scores(self, problem: Any, data_dir: Path) -> dict[str, float]:
+        """Return the numbers of a dev line in the log. In a cluster, all workers call it."""
+        return self._weighted_means(self._batches(problem, "eval", data_dir))
+
+    @classmethod  # noqa: B027
+    def _hand_down(cls, origin: RunFolder, problem: Any) -> None:
+        """Make `problem` encode its data as the run in `origin` did, for fine-tuning."""
+
+    def _start_from(self, origin: RunFolder) -> None:
+        """Take the weights of the run in `origin`, for fine-tuning."""
+        theirs = origin.read_record().spec
+        if changed := [name for name in theirs if theirs[name] != self._record.spec[name]]:
+            raise Error(
+                f"The weights of --init_from do not fit this data, whose {changed[0]} is "
+                f"{self._record.spec[changed[0]]!r:.200}, not {theirs[changed[0]]!r:.200}. "
+                "Give data like that run's, or leave --init_from out."
+            )
+        origin.read_model(self.model)
+
+    def _batches(self, problem: Problem, split: str, data_dir: Path) -> Any:
+        replicas = self.model.distribute_strategy.num_replicas_in_sync
+        return problem.dataset(split, data_dir, self.hparams, num_replicas=replicas)
+
+    def _weighted_means(self, batches: Iterable[Any]) -> dict[str, float]:
+        """Return the loss and metrics with every target counting alike, however it was batched."""
+        logs, weights = [], []
+        for x, y, sample_weight in batches:
+            logs.append(self.model.test_on_batch(x, y, sample_weight, return_dict=True))
+            weights.append(float(np.sum(sample_weight)))
+        return {
+            name: float(np.average([one[name] for one in logs], weights=weights))
+            for name in logs[0]
+        }
+
+    def _own_problem(self) -> Any:
+        """Return the problem as it was configured for training."""
+        self._record.require_registered("problem")
+        return registry.problem(self._record.problem).configure(**self._record.problem_options)
+
+    def _held_out(self) -> tuple[Any, str, Path]:
+        """Return the problem, the split to score by default, and the data folder."""
+        problem, data_dir = self._own_problem(), self._folder.path / self._record.data_dir
+        if not (problem.has_split("eval", data_dir) and self._suits(problem, data_dir)):
+            raise Error(
+                f"This run's dev data is not in {data_dir}, or has been replaced. "
+                "Name the files to score with --test."
+            )
+        split = "test" if problem.has_split("test", data_dir) else "eval"
+        log.info("Evaluating on the %s split.", "dev" if split == "eval" else split)
+        return problem, split, data_dir
+
+    def _suits(self, problem: Any, data_dir: Path) -> bool:
+        """Say whether the model can be scored on the data that is now in `data_dir`."""
+        return problem.summary(data_dir)["data_id"] == self._record.data_id

@@ -1,0 +1,129 @@
+"""A trained translator."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tfmgpu.data import Text2TextProblem, Vocabulary, load_vocabulary, read_parallel
+from tfmgpu.data.text import evaluation_batches
+from tfmgpu.errors import Error
+from tfmgpu.files import PathLike
+from tfmgpu.log import log
+from tfmgpu.training.folder import Record, RunFolder
+from tfmgpu.training.runs import translation
+from tfmgpu.training.runs.base import Run
+
+DecodeHParams = str | dict[str, Any] | None
+
+# Dev BLEU is a quick sign of progress; `evaluate` gives the real figure.
+_BLEU_SENTENCES = 500
+_BLEU_SEARCH = "beam_size=1,extra_length=30,batch_size=128"
+
+
+class TextRun(Run):
+    """A run that turns text into text."""
+
+    def __init__(self, folder: RunFolder, record: Record, model: keras.Model) -> None:
+        super().__init__(folder, record, model)
+        self._encoders = _read_encoders(folder, record)
+        self._translators: dict[str, translation.Translator] = {}
+
+    def predict(self, inputs: Iterable[str] | str, decode_hparams: DecodeHParams = None) -> Any:
+        """Translate sentences to a list, one for each; or one string to a string."""
+        if isinstance(inputs, str):
+            return self.predict([inputs], decode_hparams)[0]
+        return next(self.predict_chunks([list(inputs)], decode_hparams))
+
+    def predict_chunks(
+        self, chunks: Iterable[Sequence[str]], decode_hparams: DecodeHParams = None
+    ) -> Iterator[list[str]]:
+        """Translate a stream that comes in lists of sentences, yielding a list for each."""
+        translator, line = self._translator(decode_hparams), 1
+        for chunk in chunks:
+            for sentence in chunk:
+                if not isinstance(sentence, str):
+                    raise Error(
+                        f"This run translates text, but got {sentence!r:.80}. Give strings."
+                    )
+            yield translator.translate(chunk, line)
+            line += len(chunk)
+
+    def evaluate(
+        self,
+        test: PathLike | Sequence[PathLike] | None = None,
+        decode_hparams: DecodeHParams = None,
+        *,
+        encoding: str | None = None,
+    ) -> dict[str, Any]:
+        """Return `loss`, `accuracy`, `bleu` and `chrf`.
+
+        Args:
+            test: A source and a reference file, or one TSV. The default is the problem's test
+                split, else its dev split.
+            decode_hparams: Changes to the search, such as "beam_size=5".
+            encoding: The files' encoding, where it cannot be told from their content.
+        """
+        translator = self._translator(decode_hparams)
+        if test is None:
+            problem, split, data_dir = self._held_out()
+            pairs = list(problem.text_pairs(split, data_dir))
+            batches = self._batches(problem, split, data_dir)
+        else:
+            pairs = _read_test(test, encoding)
+            replicas = self.model.distribute_strategy.num_replicas_in_sync
+            batches = evaluation_batches(pairs, self._encoders, self.hparams, num_replicas=replicas)
+        sources, references = zip(*pairs, strict=True)
+        return {
+            **self._weighted_means(batches),
+            **translation.translation_scores(translator.translate(sources), references),
+            "examples": len(pairs),
+        }
+
+    def _example_batch(self) -> Any:
+        return next(iter(evaluation_batches([("", "")], self._encoders, self.hparams)))
+
+    def _dev_scores(self, problem: Text2TextProblem, data_dir: Path) -> dict[str, float]:
+        # The loss comes before BLEU, as it also makes periodic replicas show their average.
+        means = super()._dev_scores(problem, data_dir)
+        pairs = itertools.islice(problem.text_pairs("eval", data_dir), _BLEU_SENTENCES)
+        sources, references = zip(*pairs, strict=True)
+        translations = self._translator(_BLEU_SEARCH).translate(sources)
+        scores = translation.translation_scores(translations, references)
+        return means | {"bleu": scores["bleu"], "chrf": scores["chrf"]}
+
+    @classmethod
+    def _hand_down(cls, origin: RunFolder, problem: Text2TextProblem) -> None:
+        for flag in {"vocab_size", "vocab_type"} & set(problem.options):
+            log.warning("--%s has no effect: with --init_from, the vocabulary is that run's.", flag)
+        problem.use_vocabularies(_read_encoders(origin, origin.read_record()))
+
+    def _suits(self, problem: Text2TextProblem, data_dir: Path) -> bool:
+        return problem.feature_encoders(data_dir) == self._encoders
+
+    def _translator(self, decode_hparams: DecodeHParams) -> translation.Translator:
+        settings = translation.decode_settings(decode_hparams)
+        if (key := settings.to_json()) not in self._translators:
+            self._translators[key] = translation.Translator(
+                self.model, self._encoders, self.hparams.max_length, settings
+            )
+        return self._translators[key]
+
+
+def _read_encoders(folder: RunFolder, record: Record) -> dict[str, Vocabulary]:
+    return {side: load_vocabulary(folder.path, entry) for side, entry in record.assets.items()}
+
+
+def _read_test(test: Any, encoding: str | None) -> list[tuple[str, str]]:
+    paths = list(test) if isinstance(test, list | tuple) else [test]
+    if len(paths) not in (1, 2):
+        raise Error(f"--test takes a source and a reference file, or one TSV; got {len(paths)}.")
+    pairs = list(filter(any, read_parallel(*paths, encoding=encoding)))
+    if not pairs:
+        raise Error(f"--test {paths[0]} holds no sentences. Give a file with one on each line.")
+    return pairs
+
+
+RUN = TextRun
