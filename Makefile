@@ -2,10 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+EXTRAS := dev,export$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 INSTALLED := $(VENV)/installed-$(EXTRAS)
 
-.PHONY: install demo test lint gpu-check
+.PHONY: install demo test test-all lint gpu-check
 
 install: $(INSTALLED)
 
@@ -18,9 +18,14 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 # The tests use logical CPU devices, also on a machine with GPUs.
+PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q \
+	--numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
+
 test: install
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q \
-		--numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
+	$(PYTEST) -m "not slow"
+
+test-all: install
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .

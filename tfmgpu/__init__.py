@@ -32,6 +32,8 @@ _HOMES = {
     "ImageFolderProblem": "data",
     "TfdsProblem": "data",
     "build_model": "models",
+    "average": "training.averaging",
+    "export": "training.export",
     "load": "training.runs",
     "train": "training.trainer",
     "verify": "diagnose",

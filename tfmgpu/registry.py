@@ -50,7 +50,9 @@ class _Table:
                 self._built_in()  # So that a clash is blamed on the newcomer.
             known = self._entries.get(name, thing)
             # Running a notebook cell again defines the same thing anew, which is no clash.
-            if _origin(known) != _origin(thing):
+            if _origin(known).startswith("tfmgpu_problems.") and _origin(known) != _origin(thing):
+                log.info("%s replaces the catalogue's %s.", _origin(thing), name)
+            elif _origin(known) != _origin(thing):
                 raise RegistryError(
                     f"The {self._kind} name {name!r} is taken by {_origin(known)}. Choose another."
                 )

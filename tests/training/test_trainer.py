@@ -195,7 +195,7 @@ def plan_of(**flags):
 def test_epochs_count_what_was_done_at_another_batch_size(first, again):
     done = lines(first[1], "train")[-1]["epoch"]
     plan = plan_of(**again | {"train_steps": None, "epochs": done + 2, "cpu_devices": 1})
-    assert plan.record.train_steps == 30 + math.ceil(2 * plan.steps_per_epoch)
+    assert plan.record.train_steps == 30 + math.ceil(2 * plan.record.steps_per_epoch)
 
 
 def test_generated_data_needs_no_corpus_and_gets_a_set_that_suits_it(first, caplog):

@@ -15,7 +15,9 @@ from tfmgpu.log import log
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status: 2 for a mistake of the user's."""
-    words = [_with_underscores(word) for word in (sys.argv[1:] if argv is None else argv)]
+    words = list(sys.argv[1:] if argv is None else argv)
+    own = words.index("--") if "--" in words else len(words)  # The rest is another command.
+    words[:own] = map(_with_underscores, words[:own])
     try:
         return app(words, exit_on_error=False, print_error=False) or 0
     except cyclopts.CycloptsError as error:

@@ -100,6 +100,79 @@ def evaluate(
     output.show(kind.evaluate(options, test), kind.scores)
 
 
+@app.command
+def average(
+    *, output_dir: str, last: int = 5, usr_dir: str | None = None, output: _Output = _PLAIN
+) -> None:
+    """Make the mean of the latest checkpoints the run's model.
+
+    Args:
+        output_dir: The run's folder.
+        last: How many checkpoints to take.
+        usr_dir: The folder of your own code, if the run needs it.
+    """
+    output.start_tensorflow(gpus=False)
+    from tfmgpu.training import averaging
+
+    output.show(averaging.average(output_dir, last, usr_dir), text.average)
+
+
+@app.command
+def export(
+    *,
+    output_dir: str,
+    export_dir: str,
+    format: str = "saved_model",
+    quantization: str | None = None,
+    checkpoint: str | None = None,
+    decode_hparams: str | None = None,
+    usr_dir: str | None = None,
+    output: _Output = _PLAIN,
+) -> None:
+    """Write a run's model in a form that is served without tfmgpu.
+
+    Args:
+        output_dir: The run's folder.
+        export_dir: A new or empty folder, or an earlier export to replace.
+        format: saved_model, or for a Transformer ctranslate2.
+        quantization: For ctranslate2: int8, or another type for the weights.
+        checkpoint: best, latest or a step. The default is the run's model.keras.
+        decode_hparams: For a saved_model on text: the search to build in.
+        usr_dir: The folder of your own code, if the run needs it.
+    """
+    output.start_tensorflow(gpus=False)
+    from tfmgpu.training.export import export as export_run
+
+    result = export_run(
+        output_dir,
+        export_dir,
+        format=format,
+        quantization=quantization,
+        checkpoint=checkpoint,
+        decode_hparams=decode_hparams,
+        usr_dir=usr_dir,
+    )
+    output.show(result, text.export)
+
+
+@app.command
+def launch(
+    *command: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    workers: int,
+    max_restarts: int = 0,
+) -> int:
+    """Run a command as a cluster on this host: tfmgpu launch --workers=2 -- COMMAND.
+
+    Args:
+        command: What each worker runs.
+        workers: How many processes to start.
+        max_restarts: How often to start a failed job again.
+    """
+    from tfmgpu import cluster
+
+    return cluster.launch(command, workers, max_restarts)
+
+
 @app.command(name="list")
 def list_(
     *, usr_dir: str | None = None, hparams_set: str | None = None, output: _Output = _PLAIN

@@ -19,8 +19,10 @@ class Output:
     verbose: bool = False
     """Show TensorFlow's own messages too."""
 
-    def start_tensorflow(self) -> None:
-        """Import TensorFlow, quietly unless `verbose`."""
+    def start_tensorflow(self, gpus: bool = True) -> None:
+        """Import TensorFlow, quietly unless `verbose`; with `gpus` false, it sees none."""
+        if not gpus and "tensorflow" not in sys.modules:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         if self.verbose or "tensorflow" in sys.modules:
             return
         log.propagate = False  # TensorFlow may give the root logger a handler of its own.

@@ -17,6 +17,8 @@ class RunOptions(DeviceOptions, ReadingOptions):
     """For text: changes to the search, such as beam_size=5,alpha=1."""
     strategy: str | None = None
     """mirrored or layer_split. By default layers are split if they were in training."""
+    precision: str | None = None
+    """Another precision to compute in than the run's, such as float32."""
     usr_dir: str | None = None
     """The folder of your own code, if the run needs it."""
 
@@ -42,6 +44,7 @@ class RunOptions(DeviceOptions, ReadingOptions):
             usr_dir=self.usr_dir,
             devices=configure_from_flags(**self.given(DeviceOptions)),
             strategy=self.strategy,
+            precision=self.precision,
         )
 
 

@@ -19,6 +19,17 @@ def training(result: Result) -> Iterator[str]:
         yield f"Its model is that of step {dev['step']:,}, with dev loss {dev['loss']:.4g}."
 
 
+def average(result: Result) -> Iterator[str]:
+    steps = ", ".join(map(str, result["steps"]))
+    yield f"The model of {result['output_dir']} is now the mean of the steps {steps}."
+
+
+def export(result: Result) -> Iterator[str]:
+    yield f"Wrote a {result['format']} to {result['export_dir']}."
+    for part, word in (("inputs", "takes"), ("outputs", "returns")):
+        yield from table([(word, *tensor) for tensor in result.get(part, {}).items()], "  ")
+
+
 def splits(result: Result) -> Iterator[str]:
     columns = list(result["splits"]["train"])
     rows = [[name, *(f"{split[c]:,}" for c in columns)] for name, split in result["splits"].items()]

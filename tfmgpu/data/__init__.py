@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Problem": "problem",
     "EOS_ID": "text.vocabulary",
+    "NumberVocabulary": "text.listed",
     "PAD_ID": "text.vocabulary",
     "Vocabulary": "text.vocabulary",
     "load_vocabulary": "text.vocabulary",

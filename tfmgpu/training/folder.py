@@ -5,20 +5,21 @@ import dataclasses
 import os
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import filelock
 import keras
+import tensorflow as tf
 
 from tfmgpu import files, registry
 from tfmgpu.errors import Error
 from tfmgpu.hparams import HParams
 from tfmgpu.models.build import make_model
 from tfmgpu.models.objectives import Course, objective_for
-from tfmgpu.training.checkpoints import Checkpoints
+from tfmgpu.training.checkpoints import Checkpoint, Checkpoints
 
 FORMAT_VERSION = 1
 
@@ -54,8 +55,14 @@ class Record:
     def course(self) -> Course:
         return Course(self.train_steps, self.steps_per_epoch, self.global_batch_size)
 
+    def asset_files(self) -> set[str]:
+        """Return the names of the files in the run that `assets` refer to."""
+        entries = [entry for entry in self.assets.values() if isinstance(entry, dict)]
+        return {Path(entry["file"]).name for entry in entries if "file" in entry}
+
     def make_model(self) -> keras.Model:
         """Return the run's model with new weights."""
+        self.require_registered("model")
         return make_model(self.model, self.kind, self.typed_spec(), HParams(**self.hparams))
 
     def require_registered(self, what: str) -> None:
@@ -79,6 +86,7 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self.record_file = self.path / "run.json"
         self.model_file = self.path / "model.keras"
+        self._average_file = self.path / "average.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
@@ -89,6 +97,7 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Hold the folder for one trainer, and sweep up after one that was killed."""
+        self._refuse_tensor2tensor()
         files.make_folder(self.path)
         lock = filelock.FileLock(self.path / ".lock", timeout=0)
         try:
@@ -107,6 +116,7 @@ class RunFolder:
 
     def read_record(self) -> Record:
         if not self.record_file.is_file():
+            self._refuse_tensor2tensor()
             raise Error(
                 f"{self.path} is not a run: it has no run.json. "
                 "Give the --output_dir of a `tfmgpu train`, or a new folder to start one."
@@ -124,7 +134,33 @@ class RunFolder:
         path = path.expanduser().absolute()
         return os.fspath(path.relative_to(self.path) if path.is_relative_to(self.path) else path)
 
-    def write_model(self, model: keras.Model) -> None:
+    def publish(
+        self, checkpoint: Checkpoint, record: Record, averaged_steps: Sequence[int] = ()
+    ) -> None:
+        """Write a checkpoint's weights as `model.keras`, through a copy in the host's memory."""
+        with tf.device("CPU:0"):
+            twin = record.make_model()
+            checkpoint.restore_weights(twin)
+            self._average_file.unlink(missing_ok=True)
+            self._write_model(twin)
+        if averaged_steps:
+            files.write_json(self._average_file, {"steps": list(averaged_steps)}, FORMAT_VERSION)
+
+    def averaged_steps(self) -> list[int]:
+        """Return the steps that `model.keras` is the mean of; none if it is no mean."""
+        if not self._average_file.exists():
+            return []
+        return files.read_json(self._average_file, FORMAT_VERSION)["steps"]
+
+    def _refuse_tensor2tensor(self) -> None:
+        if not self.record_file.exists() and any(self.path.glob("model.ckpt-*")):
+            raise Error(
+                f"{self.path} holds tensor2tensor's TF1 checkpoints (model.ckpt-*), which tfmgpu "
+                "cannot load. Nothing was changed. Train in a new --output_dir; the data and the "
+                "vocabulary can stay as they are."
+            )
+
+    def _write_model(self, model: keras.Model) -> None:
         try:
             model.get_config()
         except NotImplementedError:

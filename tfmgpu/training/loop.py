@@ -19,7 +19,7 @@ from tfmgpu.models.objectives import objective_for
 from tfmgpu.training.checkpoints import Checkpoint, Position
 from tfmgpu.training.folder import RunFolder
 from tfmgpu.training.metrics import MetricsLog
-from tfmgpu.training.options import Cadence
+from tfmgpu.training.options import KEEP_CHECKPOINTS, Cadence
 from tfmgpu.training.plan import Plan
 from tfmgpu.training.progress import ProgressDisplay, describe_dev
 from tfmgpu.training.runs import Run
@@ -41,7 +41,7 @@ class Loop:
         self.position, self.last_step = position, plan.record.train_steps
         cadence = Cadence(**plan.record.cadence)
         self.log_every, self.patience = cadence.log_every or 100, cadence.patience
-        self.keep_checkpoints = cadence.keep_checkpoints or 5
+        self.keep_checkpoints = cadence.keep_checkpoints or KEEP_CHECKPOINTS
         self.eval_every = cadence.eval_every or min(max(round(self.last_step // 10, -2), 100), 2000)
         self.save_every = cadence.save_every or self.eval_every
         self.callbacks = keras.callbacks.CallbackList(
@@ -200,7 +200,7 @@ class Loop:
             raise self._diverged("The weights are not finite")
         self.folder.checkpoints.write(checkpoint)
         if position.best_step in (None, position.step):
-            publish(checkpoint, self.plan, self.folder)
+            self.folder.publish(checkpoint, self.plan.record)
         self.folder.checkpoints.prune(self.keep_checkpoints, position)
 
     def _peaks(self) -> dict[str, int]:
@@ -233,14 +233,6 @@ def _counted(
         return batch
 
     return batches.map(note), queue.dequeue
-
-
-def publish(checkpoint: Checkpoint, plan: Plan, folder: RunFolder) -> None:
-    """Write a checkpoint's weights as `model.keras`, through a copy that takes no GPU memory."""
-    with tf.device("CPU:0"):
-        twin = plan.record.make_model()
-        checkpoint.restore_weights(twin)
-        folder.write_model(twin)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from typing import Any, Self
 from tfmgpu.errors import Error, require_int, unknown_name
 
 STRATEGIES = ("auto", "mirrored", "periodic", "layer_split")
+KEEP_CHECKPOINTS = 5
 _STRATEGY_OF_FLAG = {
     "averaging_frequency": "periodic",
     "micro_batches": "layer_split",
@@ -88,7 +89,9 @@ class CorpusOptions(ReadingOptions):
     vocab_size: int | None = None
     """Entries in the vocabulary. The default suits the corpus."""
     vocab_type: str | None = None
-    """subword, or token for text that is already segmented."""
+    """subword; token for segmented text; character; or subwords for tensor2tensor's kind."""
+    languages: str | None = None
+    """The source and target language to take from a TMX file, such as en,it."""
     num_shards: int | None = None
     """Files to spread the training data over."""
 

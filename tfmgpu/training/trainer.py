@@ -16,7 +16,7 @@ from tfmgpu.models.build import resolve_precision
 from tfmgpu.models.objectives import objective_for
 from tfmgpu.training.checkpoints import Checkpoint, Position
 from tfmgpu.training.folder import RunFolder
-from tfmgpu.training.loop import Loop, publish
+from tfmgpu.training.loop import Loop
 from tfmgpu.training.options import DataOptions, DeviceOptions, TrainOptions
 from tfmgpu.training.plan import Plan, choose_problem, make_plan, trial_plan
 from tfmgpu.training.runs import Run, load, run_class
@@ -144,10 +144,11 @@ def _announce(plan: Plan, model: keras.Model) -> None:
 def _load_start(run: Run, checkpoint: Checkpoint | None, plan: Plan, folder: RunFolder) -> None:
     if checkpoint:
         checkpoint.restore(run.model)
-        log.info(f"Resuming from step {checkpoint.position.step:,}.")
+        step = checkpoint.position.step
+        log.info(f"Resuming from step {step:,}.")
         # A crash may have come between this checkpoint and model.keras.
-        if checkpoint.position.best_step in (None, checkpoint.position.step):
-            publish(checkpoint, plan, folder)
+        if checkpoint.position.best_step in (None, step) and step not in folder.averaged_steps():
+            folder.publish(checkpoint, plan.record)
     elif plan.record.init_from:
         run._start_from(RunFolder(plan.record.init_from))
         log.info("Starting from the weights of %s.", plan.record.init_from)

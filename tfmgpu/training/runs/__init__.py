@@ -3,15 +3,20 @@
 import importlib
 from collections.abc import Sequence
 
+import keras
+import tensorflow as tf
+
 from tfmgpu import registry
+from tfmgpu.errors import unknown_name
 from tfmgpu.files import PathLike
 from tfmgpu.hparams import HParams
 from tfmgpu.models.build import compile_model
-from tfmgpu.training.folder import RunFolder
+from tfmgpu.models.common_hparams import PRECISIONS
+from tfmgpu.training.folder import Record, RunFolder
 from tfmgpu.training.runs.base import Run
 from tfmgpu.training.strategies import make_strategy
 
-__all__ = ["Run", "load", "run_class"]
+__all__ = ["Run", "load", "load_on_host", "run_class"]
 
 
 def load(
@@ -21,6 +26,7 @@ def load(
     usr_dir: PathLike | None = None,
     devices: int | Sequence[str] | None = None,
     strategy: str | None = None,
+    precision: str | None = None,
 ) -> Run:
     """Open a run. Nothing in its folder is executed.
 
@@ -31,19 +37,12 @@ def load(
         devices: A count or names, as for `MirroredStrategy`. The default is all.
         strategy: "mirrored" or "layer_split". By default layers are split if they were in
             training, since the model may not fit on one device.
+        precision: Another precision to compute in than the hparams name, such as "float32".
     """
-    if usr_dir is not None:
-        registry.import_usr_dir(usr_dir)
-    folder = RunFolder(output_dir)
-    record = folder.read_record()
-    record.require_registered("model")
+    folder, record = _open(output_dir, usr_dir, precision)
     strategy = strategy or ("layer_split" if record.strategy == "layer_split" else "mirrored")
     with make_strategy(strategy, devices, {}).scope():
-        model = record.make_model()
-        if checkpoint is None:
-            folder.read_model(model)
-        else:
-            folder.checkpoints.choose(checkpoint).restore_weights(model)
+        model = _trained_model(folder, record, checkpoint)
         compile_model(model, record.kind, HParams(**record.hparams), record.course())
     run = run_class(record.kind)(folder, record, model)
     if strategy == "layer_split":
@@ -52,6 +51,37 @@ def load(
     return run
 
 
+def load_on_host(
+    output_dir: PathLike, checkpoint: str | int | None, usr_dir: PathLike | None
+) -> Run:
+    """Open a run in float32, with plain variables in the host's memory and no strategy."""
+    folder, record = _open(output_dir, usr_dir, "float32")
+    with tf.device("CPU:0"):
+        return run_class(record.kind)(folder, record, _trained_model(folder, record, checkpoint))
+
+
 def run_class(kind: str) -> type[Run]:
     """Return the class for a `Problem.kind`, importing only the libraries that it needs."""
     return importlib.import_module(f"{__name__}.{kind}").RUN
+
+
+def _open(
+    output_dir: PathLike, usr_dir: PathLike | None, precision: str | None
+) -> tuple[RunFolder, Record]:
+    if precision not in (None, *PRECISIONS):
+        raise unknown_name("--precision", precision, PRECISIONS)
+    if usr_dir is not None:
+        registry.import_usr_dir(usr_dir)
+    folder = RunFolder(output_dir)
+    record = folder.read_record()
+    record.hparams["precision"] = precision or record.hparams["precision"]
+    return folder, record
+
+
+def _trained_model(folder: RunFolder, record: Record, checkpoint: str | int | None) -> keras.Model:
+    model = record.make_model()
+    if checkpoint is None:
+        folder.read_model(model)
+    else:
+        folder.checkpoints.choose(checkpoint).restore_weights(model)
+    return model

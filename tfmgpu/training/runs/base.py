@@ -51,6 +51,10 @@ class Run(abc.ABC):
     def _example_batch(self) -> Any:
         """Return a small `(x, y, sample_weight)` that needs no data."""
 
+    def _serving_function(self) -> Any:
+        """Return `predict` as a `tf.function` from the tensor `inputs` to a dict with "outputs"."""
+        raise NotImplementedError
+
     def _dev_scores(self, problem: Any, data_dir: Path) -> dict[str, float]:
         """Return the numbers of a dev line in the log. In a cluster, all workers call it."""
         return self._weighted_means(self._batches(problem, "eval", data_dir))

@@ -1,0 +1,75 @@
+"""The mean of a run's checkpoints, which often scores better than any one of them."""
+
+import dataclasses
+import shutil
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfmgpu import files, registry
+from tfmgpu.errors import Error, require_int
+from tfmgpu.training.checkpoints import Checkpoint
+from tfmgpu.training.folder import RunFolder
+from tfmgpu.training.options import KEEP_CHECKPOINTS
+
+
+def average(
+    output_dir: files.PathLike, last: int, usr_dir: files.PathLike | None = None
+) -> dict[str, Any]:
+    """Make the mean of the `last` checkpoints the run's model. The checkpoints stay as they are."""
+    require_int("--last", last)
+    if usr_dir is not None:
+        registry.import_usr_dir(usr_dir)
+    folder = RunFolder(output_dir)
+    record = folder.read_record()
+    with files.explaining_os_errors(), folder.locked():
+        # The best checkpoint is kept too, but it may be far older than the others.
+        recent = folder.checkpoints.steps()[
+            -record.cadence.get("keep_checkpoints", KEEP_CHECKPOINTS) :
+        ]
+        if len(recent) < last:
+            raise Error(
+                f"--last={last} is more than the {len(recent)} recent checkpoints of this run. "
+                f"Lower it, or train on with --keep_checkpoints={last}."
+            )
+        steps = recent[-last:]
+        folder.publish(mean_of(folder, steps), record, averaged_steps=steps)
+    return {"output_dir": str(folder.path), "steps": steps}
+
+
+def mean_of(folder: RunFolder, steps: Sequence[int]) -> Checkpoint:
+    """Return the checkpoint of the last of `steps`, with the mean of their weights."""
+    sums: dict[str, np.ndarray] = {}
+    for step in steps:
+        checkpoint = folder.checkpoints.read(step)
+        for name, array in checkpoint.groups["model"].items():
+            if array.dtype.kind == "f":  # The others are seeds and counters.
+                sums[name] = sums.get(name, 0.0) + array.astype(np.float64)
+    weights = checkpoint.groups["model"]
+    weights |= {
+        name: (total / len(steps)).astype(weights[name].dtype) for name, total in sums.items()
+    }
+    checkpoint.groups.pop("strategy", None)  # Replicas' own weights would override the mean.
+    checkpoint.position.best_step = checkpoint.position.best_loss = None
+    return checkpoint
+
+
+def write_run(origin: RunFolder, destination: files.PathLike, checkpoint: Checkpoint) -> None:
+    """Add a checkpoint to a run like `origin`, which is made in `destination` if need be."""
+    record, folder = origin.read_record(), RunFolder(destination)
+    record = dataclasses.replace(record, data_dir=str(origin.path / record.data_dir))
+    if folder.has_begun() and not folder.averaged_steps():
+        raise Error(f"{folder.path} holds a trained run. Give the averages a folder of their own.")
+    if folder.has_begun() and (folder.read_record().spec, folder.read_record().hparams) != (
+        record.spec,
+        record.hparams,
+    ):
+        raise Error(f"{folder.path} holds the averages of another run. Choose another folder.")
+    with files.explaining_os_errors(), folder.locked():
+        for name in record.asset_files():
+            with files.replacing(folder.path / name) as temporary:
+                shutil.copyfile(origin.path / name, temporary)
+        folder.write_record(record)
+        folder.publish(checkpoint, record, averaged_steps=[checkpoint.position.step])
+        folder.checkpoints.write(checkpoint)
