@@ -190,6 +190,8 @@ def import_usr_dir(usr_dir: PathLike) -> None:
     folder = Path(usr_dir).expanduser().resolve()
     if not folder.is_dir():
         raise Error(f"--usr_dir={usr_dir} is not a folder. Give the folder that holds your code.")
+    for hook in importlib.metadata.entry_points(group="tfmgpu.import_hooks"):
+        hook.load()()  # One of ours lets the code import tensor2tensor.
     if (folder / "__init__.py").exists():
         _import_from(folder.parent, folder.name, folder / "__init__.py")
         return

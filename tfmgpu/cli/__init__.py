@@ -4,7 +4,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import cyclopts
 
@@ -18,18 +18,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     own = words.index("--") if "--" in words else len(words)  # The rest is another command.
     words[:own] = map(_with_underscores, words[:own])
+    return exit_status("tfmgpu", lambda: _run(words))
+
+
+def exit_status(program: str, work: Callable[[], int | None]) -> int:
+    """Do a command's work, and turn the ways in which it can end into a status."""
     try:
-        return app(words, exit_on_error=False, print_error=False) or 0
-    except cyclopts.CycloptsError as error:
-        log.error("tfmgpu: %s", _explain(error, words))
+        return work() or 0
     except Error as error:
-        log.error("tfmgpu: %s", error)
+        log.error("%s: %s", program, error)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # As with `| head`. Python would complain again on flushing.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     return 2
+
+
+def _run(words: list[str]) -> int | None:
+    try:
+        return app(words, exit_on_error=False, print_error=False)
+    except cyclopts.CycloptsError as error:
+        raise Error(_explain(error, words)) from error
 
 
 def _with_underscores(word: str) -> str:

@@ -152,6 +152,10 @@ class RunFolder:
             return []
         return files.read_json(self._average_file, FORMAT_VERSION)["steps"]
 
+    def holds_average(self) -> bool:
+        """Say whether `model.keras` is a mean that was taken after the latest checkpoint."""
+        return any(step in self.averaged_steps() for step in self.checkpoints.steps()[-1:])
+
     def _refuse_tensor2tensor(self) -> None:
         if not self.record_file.exists() and any(self.path.glob("model.ckpt-*")):
             raise Error(

@@ -152,6 +152,8 @@ class TrainOptions(Cadence, DeviceOptions, DataOptions):
     """For layer_split: cut each batch into so many pieces, so that stages work at once."""
     recompute: bool | None = None
     """For layer_split: compute activations again in the backward pass, to save memory."""
+    reuse_data: bool = False
+    """Take the data in --data_dir as it is, without reading the corpus to see if it changed."""
     dry_run: bool = False
     """Show the memory that each device would need, and stop. Writes nothing into the run."""
 

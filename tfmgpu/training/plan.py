@@ -209,7 +209,7 @@ def _ready_data(
     exists = problem.has_split("train", data_dir)
     lacks_corpus = "train" in problem.data_options and not problem.options
     only_the_folder = earlier and not (options.problem or options.given(CorpusOptions))
-    if exists and (lacks_corpus or only_the_folder):
+    if exists and (lacks_corpus or only_the_folder or options.reuse_data):
         data = problem.summary(data_dir)
     else:
         if earlier:
