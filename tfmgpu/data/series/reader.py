@@ -1,10 +1,27 @@
 """`read_series`: a table of dated numbers, from the file as it was saved."""
 
-from typing import Any
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 
+from tfmgpu.data.series.table import spelling
+from tfmgpu.data.series.table.cells import Column, Grid, option
+from tfmgpu.data.series.table.dates import is_pattern, read_dates
+from tfmgpu.data.series.table.formats import read_grids
+from tfmgpu.data.series.table.layout import Table, find_table
+from tfmgpu.data.series.table.numbers import Style, read_values
+from tfmgpu.data.series.table.order import oldest_first
+from tfmgpu.data.series.table.spelling import Kind
+from tfmgpu.data.series.table.timeline import Timeline, find_timeline
+from tfmgpu.errors import Error
 from tfmgpu.files import PathLike
+from tfmgpu.log import log
+
+MissingValue = str | float | Iterable[str | float] | None
 
 
 def read_series(
@@ -15,11 +32,122 @@ def read_series(
     decimal: str | None = None,
     encoding: str | None = None,
     sheet: str | int | None = None,
-    missing_value: Any = None,
+    missing_value: MissingValue = None,
 ) -> pd.DataFrame:
-    """Read a plain CSV file whose dates, if it has any, are in ISO form."""
-    frame = pd.read_csv(path, na_values=missing_value, decimal=decimal or ".", encoding=encoding)
-    first = date_column or frame.columns[0]
-    if not pd.api.types.is_numeric_dtype(frame[first]):
-        frame.index = pd.DatetimeIndex(pd.to_datetime(frame.pop(first), format="ISO8601"))
-    return frame.sort_index().astype(dict.fromkeys(frame.select_dtypes("number"), float))
+    """Read a file of prices or sensor readings as it was exported.
+
+    The options are needed only where the file is ambiguous, and then an error asks for them.
+
+    Args:
+        path: Delimited text, which may be compressed, or an xlsx or Parquet file.
+        date_format: "dmy", "mdy", "ymd" or a strptime pattern.
+        date_column: The column of dates, several with commas between them, or "none".
+        decimal: "." or ",".
+        encoding: How to read text that is not Unicode.
+        sheet: The name of a workbook's sheet, or its number from 1.
+        missing_value: A number or word that stands for a missing value, or a list of them.
+
+    Returns:
+        A frame with one row for each date, oldest first, and a `DatetimeIndex`. It has a time
+        zone if the file's dates have one. Numbers are float64, other columns are strings, and
+        what is missing is NaN. A file without dates keeps its order, with a `RangeIndex`.
+
+    Raises:
+        tfmgpu.Error: If the file is damaged or ambiguous. The message names the line and the fix.
+    """
+    _check_options(date_format, decimal)
+    missing_words, missing_numbers = _missing(missing_value)
+    grids = {
+        name: replace(grid, cells=grid.cells.with_missing(missing_words))
+        for name, grid in read_grids(path, encoding, decimal, sheet).items()
+    }
+    table = _only_table(grids, str(path))
+    for notice in table.notices:
+        log.warning(notice)
+    timeline = find_timeline(table.columns, date_column, date_format)
+    columns, dates = _dated_rows(table, timeline) if timeline else (table.columns, None)
+    index = pd.RangeIndex(len(table.columns[0].lines))
+    if timeline and dates:
+        index = read_dates(dates, timeline.date_format).rename(
+            dates.name if dates.named else "date"
+        )
+    dotted = bool(dates and re.match(r"\d\d?\.\d\d?\.\d", dates.text(0)))
+    style = Style(table.separator, continental=table.separator == ";" or dotted)
+    values = read_values(columns, decimal, missing_numbers, style)
+    if not any(isinstance(column, np.ndarray) for column in values.values()):
+        raise Error(f"{path} has no column of numbers. Its columns are: {', '.join(values)}.")
+    frame = pd.DataFrame(
+        {
+            name: column if isinstance(column, np.ndarray) else column.to_pandas()
+            for name, column in values.items()
+        }
+    ).set_axis(index)
+    return oldest_first(frame, dates) if dates else frame
+
+
+def _check_options(date_format: str | None, decimal: str | None) -> None:
+    if decimal not in (None, ".", ","):
+        raise Error(f"--decimal (in Python, decimal) must be '.' or ',', got {decimal!r}.")
+    if is_pattern(date_format) and "%" not in str(date_format):
+        raise Error(
+            "--date_format (in Python, date_format) must be dmy, mdy, ymd or a strptime pattern "
+            f"such as %d/%m/%Y, got {date_format!r}."
+        )
+
+
+def _missing(given: MissingValue) -> tuple[list[str], list[float]]:
+    """Part the words, which are compared as text, from the numbers: -200 is also -200,0."""
+    if given is None:
+        return [], []
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    words, numbers = [], []
+    for value in map(str, given if several else [given]):  # type: ignore[arg-type]
+        try:
+            number = float(value.translate(spelling.PLAIN_CHARACTERS).replace(",", "."))
+        except ValueError:
+            number = math.nan
+        if math.isfinite(number):
+            numbers.append(number)
+        else:
+            words.append(value)
+    return words, numbers
+
+
+def _only_table(grids: dict[str, Grid], source: str) -> Table:
+    """Return the table of the one sheet that has a series in it, among notes and charts."""
+    with_numbers = {name: grid for name, grid in grids.items() if (grid.kinds == Kind.NUMBER).any()}
+    if len(with_numbers) <= 1:
+        return find_table(next(iter((with_numbers or grids).values())))
+    tables = {name: find_table(grid) for name, grid in with_numbers.items()}
+    longest = max(len(table.columns[0].lines) for table in tables.values())
+    names = [
+        name
+        for name, table in tables.items()
+        if (rows := len(table.columns[0].lines)) == longest or rows > (2 if table.dated else 10)
+    ]
+    if len(names) > 1:
+        raise Error(
+            f"{source} has a table in each of the sheets {', '.join(map(repr, names))}. Choose "
+            f"one, such as {option('sheet', names[0])}."
+        )
+    tables[names[0]].notices.append(
+        f"{source}: read sheet {names[0]!r}. For another, give --sheet."
+    )
+    return tables[names[0]]
+
+
+def _dated_rows(table: Table, timeline: Timeline) -> tuple[list[Column], Column]:
+    """Return the columns of values and that of dates, without rows that hold neither."""
+    taken = {column.name for column in timeline.made_of}
+    columns = [column for column in table.columns if column.name not in taken]
+    dates = timeline.column
+    if dates.filled.all():
+        return columns, dates
+    undated = ~dates.filled & np.any([column.filled for column in table.columns], axis=0)
+    if undated.any() or not dates.filled.any():
+        raise Error(
+            f"{dates.source} has no date in line {dates.lines[undated.argmax()]}, in column "
+            f"{dates.name!r}. Give the line its date, or delete it."
+        )
+    rows = np.flatnonzero(dates.filled)
+    return [column.take(rows) for column in columns], dates.take(rows)

@@ -1,0 +1,134 @@
+"""Names the columns from the rows above a table: titles, groups, names, tickers and units."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from tfmgpu.data.series.table import spelling
+from tfmgpu.data.series.table.cells import Grid
+from tfmgpu.data.series.table.spelling import Kind
+from tfmgpu.errors import Error
+
+_MAX_ROWS = 16
+_NOT_NAMES = re.compile(r"(?i)(tickers?|symbols?|units?)\b")  # As the label of a row.
+_UNIT = re.compile(r"[(\[].*|.*[°%/].*|[-:]+|(yy|dd|mm)\W?(yy|dd|mm).*", re.IGNORECASE)
+
+
+@dataclass
+class Header:
+    cells: list[str]  # Empty if the table has no header.
+    rows: list[int]
+
+
+def find(grid: Grid, above: np.ndarray, used: np.ndarray, date_position: int | None) -> Header:
+    """Choose among the rows `above` a table, whose columns with values are `used`."""
+    positions = np.flatnonzero(used)
+    values = [position for position in positions if position != date_position]
+    label_position = positions[0] if date_position is None else date_position
+    block = {row: _cells(grid, row, len(used)) for row in _block(above)}
+
+    def is_header(row: int) -> bool:
+        cells = block[row]
+        named = sum(bool(cells[position]) for position in positions)
+        labelled = spelling.is_called(cells[label_position], "date")
+        return any(cells[position] for position in values) and (
+            labelled or 2 * named >= len(positions) + (grid.widths[row] == 1)
+        )
+
+    def merit(row: int) -> tuple[int, ...]:
+        cells = block[row]
+        names = [cells[position] for position in values if cells[position]]
+        return (
+            spelling.is_called(cells[label_position], "date", "time", "year", "month"),
+            not _NOT_NAMES.match(cells[label_position]) or date_position is None,
+            not grid.row(row)[0].startswith("#"),
+            len(names),
+            2 * sum(map(_is_unit, names)) <= len(names),
+            len(set(names)),
+            row,
+        )
+
+    candidates = [row for row in block if is_header(row) and not _is_rule(block[row])]
+    if not candidates:
+        return Header([], [])
+    best = max(candidates, key=merit)
+    names = list(block[best])
+    if date_position is None and (grid.kinds[best] == Kind.DATE).sum() > max(len(values) / 2, 2):
+        raise Error(
+            f"{grid.source} has its dates across {grid.quote(best)}. Transpose it, so that each "
+            "date has a row and each quantity a column."
+        )
+    rows = [row for row in block if row >= best and (row == best or len(positions) > 1)]
+    for row in sorted(block, key=lambda row: abs(row - best)):
+        if row != best and (joined := _told_apart(names, block[row], values, row < best)):
+            names = joined
+            rows.append(row)
+    for row in rows:  # pandas writes the name of the index on a row of its own.
+        if row > best and grid.extents[row] == 1 and date_position == 0:
+            names[0] = block[row][0]
+    names = names[: grid.widths[best]] if grid.separator and len(set(rows)) == 1 else names
+    if grid.separator == " ":
+        names = _aligned(names[: grid.extents[best]], grid, positions, date_position)
+    return Header(names, rows)
+
+
+def _block(above: np.ndarray) -> list[int]:
+    """The last rows above the table. Those beyond a blank line count only if few are nearer."""
+    rows = above[-_MAX_ROWS:].tolist()
+    breaks = [index for index in range(1, len(rows) - 1) if rows[index] > rows[index - 1] + 1]
+    return rows[max(breaks, default=0) :]
+
+
+def _cells(grid: Grid, row: int, width: int) -> list[str]:
+    cells = [" ".join(cell.split()) for cell in grid.row(row)]
+    cells[0] = cells[0].lstrip("# ") or cells[0]
+    cells = ["" if re.fullmatch(r"Unnamed: \d+(_level_\d+)?", cell) else cell for cell in cells]
+    return cells + [""] * (width - len(cells))
+
+
+def _is_rule(cells: list[str]) -> bool:
+    return not "".join(cells).strip("-=:+ ") or cells[0].startswith("```")
+
+
+def _is_unit(name: str) -> bool:
+    return bool(_UNIT.fullmatch(name) or spelling.number(f"9 {name}"))
+
+
+def _told_apart(
+    names: list[str], others: list[str], values: list[int], is_above: bool
+) -> list[str] | None:
+    """Join another row to names that repeat, such as tickers to Close and Close, if that helps."""
+    joined, group = list(names), ""
+    for position in values:
+        # A merged cell has its text in the first of its columns only.
+        group = others[position] or (group if is_above else "")
+        if is_above:
+            joined[position] = f"{group} {names[position]}".strip()
+        else:
+            name = names[position] or next(filter(None, names[position::-1]), "") * bool(group)
+            joined[position] = f"{name} {group}".strip()
+
+    def distinct(cells: list[str]) -> int:
+        return len({cells[position] for position in values} - {""})
+
+    return joined if distinct(names) < distinct(joined) == len(values) else None
+
+
+def _aligned(
+    names: list[str], grid: Grid, positions: np.ndarray, date_position: int | None
+) -> list[str]:
+    """With spaces between cells, neither an unnamed date nor a time of day has a header cell."""
+    lacking = len(positions) - len(names)
+    if lacking < 0 and date_position is not None and len(names) > grid.extents[-1]:
+        raise Error(
+            f"{grid.source} has spaces between its cells, and more names ({', '.join(names)}) than "
+            "columns. Put quotes around names that have spaces in them, or save it as CSV."
+        )
+    if date_position == 0 and lacking > 0:
+        timed = (grid.kinds[:, 1] == Kind.CLOCK).any()
+        if lacking > timed and not spelling.is_called(names[0], "date", "time"):
+            names, lacking = ["", *names], lacking - 1
+        if timed and lacking:
+            names = [names[0], "", *names[1:]]
+    return names
