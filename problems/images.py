@@ -1,0 +1,68 @@
+"""The generic `classify_images`, and well-known image data sets."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import tfmgpu
+from tfmgpu.data import ImageFolderProblem, TfdsProblem
+
+_HELD_OUT_FOLDERS = ("val", "valid", "validation", "test")
+
+
+@tfmgpu.register_problem
+class ClassifyImages(ImageFolderProblem):
+    """Classification of the images in the folders that --train and --dev name."""
+
+    data_options = ("train", "dev", *ImageFolderProblem.data_options)
+
+    def check_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        if "dev" in options and "dev_fraction" in options:
+            raise tfmgpu.Error("--dev and --dev_fraction both choose the dev set. Give only one.")
+        paths = {flag: _absolute(options[flag]) for flag in ("train", "dev") if flag in options}
+        names = [Path(path).name.lower() for path in paths.get("train", [])]
+        if "train" in names and (held_out := set(names) & set(_HELD_OUT_FOLDERS)):
+            raise tfmgpu.Error(
+                f"--train names {min(held_out)}/ too, which would be trained on. Give the one "
+                "folder that holds both, or give that one as --dev."
+            )
+        return super().check_options(options | paths)
+
+    def source_data_files(self, split: str) -> list[str]:
+        if "train" not in self.options:
+            raise tfmgpu.Error(
+                f"The problem {self.name} needs images. Give --train FOLDER, with a folder for "
+                "each class inside it."
+            )
+        return self.options.get("dev" if split == "eval" else split, [])
+
+
+@tfmgpu.register_problem
+class ImageMnist(TfdsProblem):
+    """MNIST: handwritten digits, 28x28."""
+
+    kind = "images"
+    dataset_name = "mnist"
+    allow_flips = False
+
+
+@tfmgpu.register_problem
+class ImageFashionMnist(TfdsProblem):
+    """Fashion-MNIST: ten kinds of clothing, 28x28."""
+
+    kind = "images"
+    dataset_name = "fashion_mnist"
+
+
+@tfmgpu.register_problem
+class ImageCifar10(TfdsProblem):
+    """CIFAR-10: animals and vehicles, 32x32."""
+
+    kind = "images"
+    dataset_name = "cifar10"
+    default_model = "resnet"
+
+
+def _absolute(paths: Any) -> list[str]:
+    several = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return [os.path.normpath(Path(path).expanduser().absolute()) for path in several]

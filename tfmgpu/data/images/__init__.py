@@ -1,0 +1,1 @@
+"""Image classification: finding and decoding files, the store, augmentation and batches."""

@@ -1,0 +1,96 @@
+"""Random changes to a whole batch of images, each row's decided by its own key."""
+
+import dataclasses
+import math
+from typing import Self
+
+import numpy as np
+import tensorflow as tf
+
+from tfmgpu.data.shuffle import mix
+from tfmgpu.hparams import HParams
+
+DRAWS = 11
+_GREY = 0.5
+
+
+def draw(keys: np.ndarray) -> np.ndarray:
+    """Return all the random numbers for each key's row, uniform in [0, 1)."""
+    bits = mix(keys[:, None], np.arange(DRAWS)) >> np.uint64(40)
+    return (bits / 2**24).astype(np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Augmentation:
+    """How much to change. Each field is the hparam `random_<field>`."""
+
+    flip: bool = False
+    shift: float = 0.0
+    zoom: float = 0.0
+    rotation: float = 0.0
+    light: float = 0.0
+    erase: float = 0.0
+
+    @classmethod
+    def from_hparams(cls, hparams: HParams) -> Self:
+        fields = dataclasses.fields(cls)
+        return cls(*(hparams.get(f"random_{field.name}", field.default) for field in fields))
+
+    def __call__(self, pixels: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
+        """Turn bytes `[rows, height, width, channels]` into changed floats from 0 to 1."""
+        mirror, down, right, zoom, top, left, turn, bright, contrast, y, x = tf.unstack(
+            draws, DRAWS, axis=1
+        )
+        if self.shift:
+            pixels = tf.gather(pixels, self._lines(pixels.shape[1], down), axis=1, batch_dims=1)
+        if self.shift or self.flip:
+            columns = self._lines(pixels.shape[2], right)
+            if self.flip:
+                columns = tf.where(mirror[:, None] < 0.5, columns[:, ::-1], columns)
+            pixels = tf.gather(pixels, columns, axis=2, batch_dims=1)
+        if self.zoom:
+            pixels = _crop(pixels, 1 - self.zoom * zoom, top, left)
+        images = tf.cast(pixels, tf.float32) / 255
+        if self.rotation:
+            images = _rotate(images, math.radians(self.rotation) * (2 * turn - 1))
+        if self.light:
+            gain, lift = 1 + self.light * (2 * contrast - 1), self.light * (bright - 0.5)
+            offset = _GREY * (1 - gain) + lift
+            images = images * gain[:, None, None, None] + offset[:, None, None, None]
+            images = tf.clip_by_value(images, 0.0, 1.0)
+        if self.erase:
+            rows, columns = self._band(images.shape[1], y), self._band(images.shape[2], x)
+            images = tf.where(rows[:, :, None, None] & columns[:, None, :, None], _GREY, images)
+        return images
+
+    def _lines(self, size: int, draws: tf.Tensor) -> tf.Tensor:
+        """Return which line each line is taken from. Beyond an edge, the image is reflected."""
+        most = min(round(self.shift * size), size - 1)
+        lines = tf.range(size) + tf.cast(draws[:, None] * (2 * most + 1), tf.int32) - most
+        return size - 1 - tf.abs(size - 1 - tf.abs(lines))
+
+    def _band(self, size: int, centres: tf.Tensor) -> tf.Tensor:
+        return tf.abs((tf.range(size, dtype=tf.float32) + 0.5) / size - centres[:, None]) < (
+            self.erase / 2
+        )
+
+
+def _crop(pixels: tf.Tensor, side: tf.Tensor, top: tf.Tensor, left: tf.Tensor) -> tf.Tensor:
+    side = tf.minimum(side, 0.9999)  # A box that rounds to past the edge gets a black line.
+    top, left = top * (0.9999 - side), left * (0.9999 - side)
+    boxes = tf.stack([top, left, top + side, left + side], axis=1)
+    return tf.image.crop_and_resize(pixels, boxes, tf.range(pixels.shape[0]), pixels.shape[1:3])
+
+
+def _rotate(images: tf.Tensor, angles: tf.Tensor) -> tf.Tensor:
+    y, x = ((size - 1) / 2 for size in images.shape[1:3])
+    cos, sin, zero = tf.cos(angles), tf.sin(angles), tf.zeros_like(angles)
+    matrix = [cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y, zero, zero]
+    return tf.raw_ops.ImageProjectiveTransformV3(
+        images=images,
+        transforms=tf.stack(matrix, axis=1),
+        output_shape=images.shape[1:3],
+        fill_value=0.0,
+        interpolation="BILINEAR",
+        fill_mode="REFLECT",
+    )

@@ -1,0 +1,43 @@
+"""Batches of stored images: `(floats from 0 to 1, class numbers, weights of 1)`."""
+
+import numpy as np
+import tensorflow as tf
+
+from tfmgpu.data.background import call_python, prefetched
+from tfmgpu.data.images.augmentation import DRAWS, Augmentation, draw
+from tfmgpu.data.images.store import Images
+
+_BATCHES_AT_ONCE = 4
+
+
+def training(images: Images, numbers: tf.data.Dataset, change: Augmentation) -> tf.data.Dataset:
+    """Return an augmented batch for each `(numbers, keys)`."""
+
+    @tf.autograph.experimental.do_not_convert
+    def batch(numbers: tf.Tensor, keys: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        pixels, labels, weights = _fetch(images, numbers)
+        draws = tf.reshape(call_python(draw, [keys], [tf.float32])[0], [keys.shape[0], DRAWS])
+        return change(pixels, draws), labels, weights
+
+    return prefetched(numbers.map(batch, _BATCHES_AT_ONCE, deterministic=True))
+
+
+def evaluation(images: Images, numbers: tf.data.Dataset) -> tf.data.Dataset:
+    """Return a batch of unchanged images for each `numbers`."""
+
+    @tf.autograph.experimental.do_not_convert
+    def batch(numbers: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        pixels, labels, weights = _fetch(images, numbers)
+        return tf.cast(pixels, tf.float32) / 255, labels, weights
+
+    return prefetched(numbers.map(batch))
+
+
+def _fetch(images: Images, numbers: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    def look_up(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.asarray(images.pixels[images.rows[numbers]]), images.labels[numbers]
+
+    pixels, labels = call_python(look_up, [numbers], [tf.uint8, tf.int32])
+    labels = tf.ensure_shape(labels, numbers.shape)
+    pixels = tf.ensure_shape(pixels, [numbers.shape[0], *images.pixels.shape[1:]])
+    return pixels, labels, tf.ones_like(labels, tf.float32)

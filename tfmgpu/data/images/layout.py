@@ -1,0 +1,160 @@
+"""Finding the files of a folder of images, with their splits and classes."""
+
+import contextlib
+import os
+import tempfile
+import unicodedata
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tfmgpu.data.archives import unpack
+from tfmgpu.data.images import decoding
+from tfmgpu.errors import Error
+from tfmgpu.files import PathLike
+from tfmgpu.log import log
+
+_SPLIT_OF_FOLDER = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "eval"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+_IMAGE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".dcm", ".dng"),
+}
+_NAMES_SHOWN = 50
+
+
+class File(NamedTuple):
+    """A file that may be an image. `shown` is its name in messages."""
+
+    split: str
+    label: str
+    path: Path
+    shown: str
+
+
+@contextlib.contextmanager
+def finding(
+    places: Sequence[PathLike], scratch: Path | None = None, classes: Collection[str] = ()
+) -> Iterator[list[File]]:
+    """Yield the files in folders or archives. Without split folders, all are "train".
+
+    Archives are unpacked under `scratch` for the time of the block. A folder with the name of
+    one of `classes` is taken as that class, whatever is in it.
+    """
+    found = []
+    with contextlib.ExitStack() as stack:
+        for place in (Path(place).expanduser().absolute() for place in places):
+            root = place
+            if place.is_file():
+                if place.suffix.lower() in _IMAGE_SUFFIXES:
+                    raise Error(
+                        f"{place} is one image. Give a folder with a folder for each class."
+                    )
+                root = Path(stack.enter_context(tempfile.TemporaryDirectory("", ".", scratch)))
+                unpack(place, root)
+            elif not place.is_dir():
+                raise Error(f"{place} does not exist. Give a folder with a folder for each class.")
+            found += [
+                File(split, _label(folder), path, str(place / path.relative_to(root)))
+                for split, folder in _class_folders(root, classes)
+                for path in files_under(folder)
+            ]
+        yield found
+
+
+def files_under(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Yield the files that are not hidden, at any depth, in the order of their names."""
+    if (real := folder.resolve()) not in _above:  # A link may lead back up.
+        for entry in _visible(folder):
+            yield from files_under(entry, _above | {real}) if entry.is_dir() else [entry]
+
+
+def readable(
+    files: Sequence[File], own_reader: decoding.Reader | None
+) -> Iterator[tuple[File, np.ndarray]]:
+    """Yield the images among `files`. At the end, name those that should have been images."""
+    faults, suffixes = [], set()
+    results = decoding.read_all([file.path for file in files], own_reader)
+    for file, result in zip(files, results, strict=True):
+        if isinstance(result, decoding.Unreadable):
+            faults.append((file, result))
+        else:
+            suffixes.add(file.path.suffix.lower())
+            yield file, result
+    skipped = [fault for fault in faults if not is_side_file(fault[0].path, fault[1], suffixes)]
+    if faults and not suffixes:
+        file, reason = (skipped or faults)[0]
+        raise Error(
+            f"None of the {len(faults):,} files could be read as an image; for {file.shown}, "
+            f"{reason}. Check the folder, or the problem's read_image."
+        )
+    for file, reason in skipped[:_NAMES_SHOWN]:
+        log.warning("Skipping %s: %s.", file.shown, reason)
+    if skipped[_NAMES_SHOWN:]:
+        log.warning("Skipping too: %s.", ", ".join(f.shown for f, _ in skipped[_NAMES_SHOWN:]))
+
+
+def is_side_file(path: Path, fault: decoding.Unreadable, suffixes: Collection[str] = ()) -> bool:
+    """Say whether a file that gave no image was never meant to. `suffixes` are known to be."""
+    suffix = path.suffix.lower()
+    return not (
+        suffix in _IMAGE_SUFFIXES or suffix in suffixes or isinstance(fault, decoding.TooLarge)
+    )
+
+
+def split_named_by(folder: PathLike) -> str | None:
+    """Return the split that a folder's name stands for, if any."""
+    return _SPLIT_OF_FOLDER.get(Path(folder).name.lower())
+
+
+def _class_folders(root: Path, classes: Collection[str]) -> Iterator[tuple[str, Path]]:
+    folders = _folders(root)
+    if not folders:
+        yield "train", root
+        return
+    # "train" may as well be a class of vehicles, which has no split beside it.
+    splits = [folder for folder in folders if split_named_by(folder)]
+    if any(map(_folders, splits)) and len(set(map(split_named_by, splits))) > 1:
+        for folder in folders:
+            if (split := split_named_by(folder)) and _folders(folder):
+                yield from ((split, inner) for inner in _classes_in(folder))
+            else:
+                log.warning("Ignoring %s/, which is no split with class folders.", folder.name)
+    elif len(splits) == len(folders) > 1:
+        raise Error(
+            f"{splits[0].name}/ and {splits[1].name}/ have no folders inside. Put each image in "
+            f"a folder with the name of its class, such as {splits[0].name}/cat/."
+        )
+    elif len(folders) == 1 and _folders(folders[0]) and _label(folders[0]) not in classes:
+        yield from _class_folders(folders[0], classes)  # As in an archive of one folder.
+    else:
+        yield from (("train", folder) for folder in _classes_in(root))
+
+
+def _classes_in(folder: Path) -> list[Path]:
+    loose = [path for path in _visible(folder) if path.suffix.lower() in _IMAGE_SUFFIXES]
+    if loose := [path for path in loose if not path.is_dir()]:
+        log.warning(
+            f"Ignoring {len(loose):,} images that are in no class folder, such as {loose[0].name}."
+        )
+    return _folders(folder)
+
+
+def _folders(folder: Path) -> list[Path]:
+    return [entry for entry in _visible(folder) if entry.is_dir()]
+
+
+def _visible(folder: Path) -> list[Path]:
+    names = sorted(entry.name for entry in folder.iterdir())
+    return [folder / name for name in names if name[0] != "." and name not in _SYSTEM_FOLDERS]
+
+
+def _label(folder: Path) -> str:
+    # macOS spells accents apart from their letters, and a name need not be valid UTF-8.
+    return unicodedata.normalize("NFC", os.fsencode(folder.name).decode(errors="backslashreplace"))

@@ -1,0 +1,199 @@
+"""Problems that give each image one class."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfmgpu.data import numbering
+from tfmgpu.data.images import batches, decoding, layout, store
+from tfmgpu.data.images.augmentation import Augmentation
+from tfmgpu.data.problem import SPLITS, Problem
+from tfmgpu.data.share import WHOLE, Share
+from tfmgpu.errors import Error
+from tfmgpu.files import PathLike, explaining_os_errors
+from tfmgpu.hparams import HParams
+from tfmgpu.log import log
+
+_LARGEST_DEFAULT_SIDE = 96
+_FILES_TO_TRY_A_READER_ON = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageSpec:
+    """What a model must know of an image problem."""
+
+    height: int
+    width: int
+    channels: int
+    classes: list[str]  # In the order of the logits.
+
+    @property
+    def shape(self) -> decoding.Shape:
+        return self.height, self.width, self.channels
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+
+class ImageProblem(Problem):
+    """Reads stored images in batches. A subclass says where they come from.
+
+    Attributes:
+        allow_flips: False where a mirrored image means something else, as with digits.
+    """
+
+    kind = "images"
+    default_model: str | None = "cnn"
+    data_options: tuple[str, ...] = ("dev_fraction",)
+    allow_flips = True
+    _given_shape: decoding.Shape | None = None
+
+    def spec(self, data_dir: PathLike, hparams: HParams | None = None) -> ImageSpec:
+        """Return the classes, and the shape of the images under the hparam `image_size`."""
+        summary = self.summary(data_dir)
+        height, width, channels = self._given_shape or summary["shape"]
+        if size := hparams and hparams.get("image_size"):
+            height = width = size
+        elif not self._given_shape:
+            scale = min(1, _LARGEST_DEFAULT_SIDE / max(height, width))
+            height, width = (max(1, round(side * scale)) for side in (height, width))
+        return ImageSpec(height, width, channels, summary["classes"])
+
+    def dataset(
+        self,
+        split: str,
+        data_dir: PathLike,
+        hparams: HParams,
+        *,
+        num_replicas: int | None = None,
+        start_step: int = 0,
+        seed: int = 0,
+        share: Share = WHOLE,
+    ) -> tf.data.Dataset:
+        folder = self._folder_with(split, data_dir)
+        images = store.read(folder, split, self.spec(data_dir, hparams).shape)
+        count = len(images.rows)
+        if split != "train":
+            numbers = numbering.evaluation_numbers(count, hparams, num_replicas, start_step)
+            return batches.evaluation(images, numbers)
+        size = numbering.global_batch_size(hparams, num_replicas)
+        change = Augmentation.from_hparams(hparams)
+        change = dataclasses.replace(change, flip=change.flip and self.allow_flips)
+        numbers = numbering.training_numbers(count, size, start_step, seed, share)
+        return batches.training(images, numbers, change)
+
+    def steps_per_epoch(
+        self, data_dir: PathLike, hparams: HParams, *, num_replicas: int | None = None
+    ) -> float:
+        examples = self.summary(data_dir)["splits"]["train"]["examples"]
+        return examples / numbering.global_batch_size(hparams, num_replicas)
+
+    def count(self, batch: Any) -> dict[str, tf.Tensor]:
+        return {"examples": tf.size(batch[1], tf.int64)}
+
+    def _dev_fraction(self, has_dev: bool) -> float | None:
+        if has_dev and "dev_fraction" in self.options:
+            raise Error(
+                f"The problem {self.name} has its own dev images, so it cannot use "
+                "--dev_fraction. Leave the flag out."
+            )
+        return self.options.get("dev_fraction")
+
+
+class ImageFolderProblem(ImageProblem):
+    """Images in folders that are named for their classes. Implement `source_data_files`."""
+
+    def source_data_files(self, split: str) -> PathLike | Sequence[PathLike]:
+        """Return the folders or archives of "train", "eval" or "test"; perhaps none.
+
+        That of "train" may hold train/ beside val/ or test/. A relative path is looked for in
+        the working folder and then in `tmp_dir`.
+        """
+        raise self._missing("source_data_files(split)")
+
+    def read_image(self, path: Path) -> Any:
+        """Return a Pillow image, or an array `[height, width]` or `[height, width, channels]`.
+
+        An array holds uint8, uint16, or floats from 0 to 1. Raise an exception to skip the file.
+        """
+        return decoding.open_image(path)
+
+    def generate_data(self, data_dir: PathLike, tmp_dir: PathLike | None = None) -> dict[str, Any]:
+        """Decode and store the images, unless they are up to date. Returns a summary."""
+        folder = self._folder(data_dir)
+        with folder.locked() as scratch, explaining_os_errors(), ExitStack() as stack:
+            files: list[layout.File] = []
+            for split in SPLITS:
+                places = self._places(split, Path(tmp_dir or folder.path).expanduser())
+                classes = {file.label for file in files}
+                found = stack.enter_context(layout.finding(places, scratch, classes))
+                files = _joined(files, found, split)
+            fraction = self._dev_fraction(any(file.split == "eval" for file in files))
+            fingerprint = self._fingerprint(files, fraction)
+            if not folder.is_current(fingerprint):
+                log.info(f"Reading {len(files):,} files.")
+                store.write(folder, fingerprint, self._examples(files), fraction)
+            return self.summary(data_dir)
+
+    def save_assets(self, data_dir: PathLike, folder: Path) -> dict[str, Any]:
+        return {"own_reader": self._own_reader() is not None}
+
+    def _own_reader(self) -> decoding.Reader | None:
+        is_ours = getattr(self.read_image, "__func__", None) is ImageFolderProblem.read_image
+        return None if is_ours else self.read_image
+
+    def _places(self, split: str, tmp_dir: Path) -> list[Path]:
+        given: Any = self.source_data_files(split) or []
+        paths = given if isinstance(given, list | tuple) else [given]
+        paths = [Path(path).expanduser() for path in paths]
+        return [p if p.exists() or not (tmp_dir / p).exists() else tmp_dir / p for p in paths]
+
+    def _examples(self, files: list[layout.File]) -> Iterator[store.Example]:
+        empty = dict.fromkeys(file.label for file in files)
+        for file, pixels in layout.readable(files, self._own_reader()):
+            empty.pop(file.label, None)
+            yield store.Example(file.split, file.label, pixels)
+        for label in empty:
+            log.warning("The folder %s/ has no readable image, so it is no class.", label)
+
+    def _fingerprint(self, files: list[layout.File], dev_fraction: float | None) -> str:
+        """Hash the files' content, and what a user's own reader makes of a few of them."""
+        digest = hashlib.sha256(ascii(dev_fraction).encode())
+        for file in files:
+            digest.update(ascii((file.split, file.label, _content_hash(file.path))).encode())
+        if reader := self._own_reader():
+            few = [file.path for file in files[:: len(files) // _FILES_TO_TRY_A_READER_ON + 1]]
+            for pixels in decoding.read_all(few, reader):
+                digest.update(pixels.tobytes() if isinstance(pixels, np.ndarray) else b"")
+        return digest.hexdigest()
+
+
+def _joined(files: list[layout.File], found: list[layout.File], split: str) -> list[layout.File]:
+    """Add the files that were named for `split`, in place of a split folder's."""
+    if split == "train" or not found:
+        return files + found
+    taken = {file.path for file in files if file.split == "train"}
+    found = [file for file in found if file.split == split] or found
+    if any(file.path in taken for file in found):
+        raise Error(
+            f"The {split} images are training images too, such as {found[0].shown}. Give other "
+            "ones, or none to have some held out."
+        )
+    return [f for f in files if f.split != split] + [f._replace(split=split) for f in found]
+
+
+def _content_hash(path: Path) -> str:
+    try:
+        if path.is_file():
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        pass  # Decoding names the file.
+    return ""

@@ -1,0 +1,186 @@
+"""A trained image classifier."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfmgpu.data.images import decoding, layout, serving
+from tfmgpu.data.images.decoding import Unreadable
+from tfmgpu.errors import Error
+from tfmgpu.files import PathLike, explaining_os_errors
+from tfmgpu.log import log
+from tfmgpu.training.folder import RunFolder
+from tfmgpu.training.runs.base import Run
+
+
+class ImageRun(Run):
+    """A run that gives each image one of `spec.classes`."""
+
+    def predict(self, inputs: Iterable[PathLike] | PathLike) -> Any:
+        """Return the class of each image file as a list; or of one file as a string."""
+        if isinstance(inputs, str | os.PathLike):
+            return self.predict([inputs])[0]
+        return [self.spec.classes[best] for best in self.probabilities(inputs).argmax(-1)]
+
+    def probabilities(self, inputs: Iterable[PathLike]) -> np.ndarray:
+        """Return a row for each image file, with a column for each of `spec.classes`."""
+        paths = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+        for path in paths:
+            if not isinstance(path, str | os.PathLike):
+                raise Error(f"This run classifies image files, but got {path!r:.80}. Give paths.")
+        rows = []
+        for path, answer in zip(paths, self._answers(paths), strict=True):
+            if isinstance(answer, Unreadable):
+                raise Error(f"Cannot read {path}: {answer}. Give the paths of image files.")
+            rows.append(answer)
+        return np.reshape(rows, (len(paths), self.spec.num_classes))
+
+    def evaluate(self, test: PathLike | Sequence[PathLike] | None = None) -> dict[str, Any]:
+        """Return `loss`, `accuracy`, `class_accuracy` and `confusion`, whose rows are the truth.
+
+        Args:
+            test: Folders or archives with a folder for each class. The default is the
+                problem's test split, else its dev split.
+        """
+        if test is None:
+            problem, split, data_dir = self._held_out()
+            batches = self._batches(problem, split, data_dir)
+        else:
+            batches = self._batches_of(test if isinstance(test, list | tuple) else [test])
+        confusion = self._no_counts()
+        means = self._weighted_means(self._counting(batches, confusion))
+        classes, totals = self.spec.classes, confusion.sum(1).tolist()
+        return means | {
+            "accuracy": float(confusion.trace() / sum(totals)),
+            "examples": sum(totals),
+            "class_accuracy": {
+                name: int(right) / total if total else None
+                for name, right, total in zip(classes, confusion.diagonal(), totals, strict=True)
+            },
+            "classes": classes,
+            "confusion": confusion.tolist(),
+        }
+
+    def _answers(self, paths: Sequence[PathLike]) -> Iterator[np.ndarray | Unreadable]:
+        """Yield each file's probabilities, or what is wrong with it."""
+        reader, size = self._reader(), self._rows_at_once()
+        for start in range(0, len(paths), size):
+            some = [Path(path) for path in paths[start : start + size]]
+            images = [self._fitted(result) for result in decoding.read_all(some, reader)]
+            good = [image for image in images if not isinstance(image, Unreadable)]
+            rows = iter(tf.nn.softmax(self._outputs(_floats(good))).numpy() if good else ())
+            yield from (image if isinstance(image, Unreadable) else next(rows) for image in images)
+
+    def _fitted(self, pixels: np.ndarray | Unreadable) -> np.ndarray | Unreadable:
+        try:
+            return (
+                pixels if isinstance(pixels, Unreadable) else decoding.fit(pixels, self.spec.shape)
+            )
+        except Unreadable as fault:
+            return fault
+
+    def _batches_of(self, places: Sequence[PathLike]) -> Iterator[Any]:
+        numbers = {name: number for number, name in enumerate(self.spec.classes)}
+        with explaining_os_errors(), layout.finding(places, classes=numbers) as files:
+            split = next((s for s in ("test", "eval") if any(f.split == s for f in files)), None)
+            if split:
+                log.info("Evaluating on the %s folder.", "dev" if split == "eval" else split)
+            files = [file for file in files if file.split == (split or "train")]
+            if not files:
+                raise Error(f"{places[0]} holds no images. Give it a folder for each class.")
+            images, labels = [], []
+            for file, pixels in layout.readable(files, self._reader()):
+                if file.label not in numbers:
+                    raise Error(
+                        f"{file.shown} is in the folder {file.label}/, which is no class of this "
+                        f"run. Name the folders from: {', '.join(numbers):.500}."
+                    )
+                if isinstance(image := self._fitted(pixels), Unreadable):
+                    raise Error(f"Cannot use {file.shown}: {image}. Remove it.")
+                if len(images) == self._rows_at_once():
+                    yield _batch(images, labels)
+                    images, labels = [], []
+                images.append(image)
+                labels.append(numbers[file.label])
+            yield _batch(images, labels)
+
+    def _counting(self, batches: Iterable[Any], confusion: np.ndarray) -> Iterator[Any]:
+        """Pass the batches on, adding the model's answers to `confusion`."""
+        for batch in batches:
+            np.add.at(confusion, (np.asarray(batch[1]), self._outputs(batch[0]).argmax(-1)), 1)
+            yield batch
+
+    def _no_counts(self) -> np.ndarray:
+        return np.zeros([self.spec.num_classes] * 2, np.int64)
+
+    def _outputs(self, images: Any) -> np.ndarray:
+        return np.asarray(self.model.predict_on_batch(images), np.float32)
+
+    def _rows_at_once(self) -> int:
+        return self.hparams.batch_size * self.model.distribute_strategy.num_replicas_in_sync
+
+    def _reader(self) -> decoding.Reader | None:
+        return self._own_problem().read_image if self._record.assets.get("own_reader") else None
+
+    def _example_batch(self) -> Any:
+        return _batch([np.zeros(self.spec.shape, np.uint8)], [0])
+
+    def _dev_samples(self, problem: Any, data_dir: Path) -> dict[str, Any]:
+        confusion = self._no_counts()
+        for _ in self._counting(self._batches(problem, "eval", data_dir), confusion):
+            pass
+        return {"classes": self.spec.classes, "confusion": confusion.tolist()}
+
+    def _serving_function(self) -> Any:
+        takes_files = not self._record.assets.get("own_reader")
+        return serving.function(self.model, self.spec.shape, self.spec.classes, takes_files)
+
+    def _own_problem(self) -> Any:
+        problem = super()._own_problem()
+        problem._given_shape = self.spec.shape
+        return problem
+
+    @classmethod
+    def _hand_down(cls, origin: RunFolder, problem: Any) -> None:
+        problem._given_shape = origin.read_record().typed_spec().shape
+
+    def _start_from(self, origin: RunFolder) -> None:
+        record = origin.read_record()
+        with tf.device("CPU:0"):
+            theirs = record.make_model()
+            origin.read_model(theirs)
+        kept = [theirs.weights, self.model.weights]
+        if record.spec["classes"] != self.spec.classes:
+            log.info("The classes differ from those of --init_from, so the last layer is new.")
+            kept = [_all_but_the_last_layer(model) for model in (theirs, self.model)]
+        if [weight.shape for weight in kept[0]] != [weight.shape for weight in kept[1]]:
+            raise Error(
+                f"The weights of --init_from, made for images of {record.spec['height']}x"
+                f"{record.spec['width']}, do not fit this model. Leave image_size as it was there."
+            )
+        for source, target in zip(*kept, strict=True):
+            target.assign(source.numpy())
+
+
+def _all_but_the_last_layer(model: keras.Model) -> list[keras.Variable]:
+    last = model
+    while inner := [layer for layer in getattr(last, "layers", ()) if layer.weights]:
+        last = inner[-1]
+    new = set(map(id, last.weights))
+    return [weight for weight in model.weights if id(weight) not in new]
+
+
+def _floats(images: list[np.ndarray]) -> np.ndarray:
+    return np.stack(images).astype(np.float32) / 255
+
+
+def _batch(images: list[np.ndarray], labels: list[int]) -> Any:
+    return _floats(images), np.array(labels, np.int32), np.ones(len(labels), np.float32)
+
+
+RUN = ImageRun
