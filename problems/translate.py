@@ -10,7 +10,8 @@ import tfmgpu
 from tfmgpu.data import TranslateProblem
 
 _COMPRESSED = r"(\.(gz|bz2|xz))"
-_TABLE_NAME = re.compile(rf"\.(tsv|tab){_COMPRESSED}?$", re.IGNORECASE)
+_TABLE_NAME = re.compile(rf"\.(tsv|tab|tmx){_COMPRESSED}?$", re.IGNORECASE)
+_SHARD_NAME = re.compile(r"-(train|dev|test)-\d+-of-\d+$")
 
 
 @tfmgpu.register_problem
@@ -26,14 +27,22 @@ class Translate(TranslateProblem):
             raise tfmgpu.Error("--dev and --dev_fraction both choose the dev set. Give only one.")
         paths = {flag: _absolute(options[flag]) for flag in ("train", "dev") if flag in options}
         for flag, files in paths.items():
-            _refuse_mixed_up(_group(flag, files))
+            if not _are_shards(files):
+                _refuse_mixed_up(_group(flag, files))
         return super().check_options(options | paths)
+
+    def t2t_shards(self, data_dir: Any) -> Any:
+        """Take --train as shards, their folder or their prefix; without it, look in `data_dir`."""
+        paths = self.options.get("train", [data_dir])
+        is_no_file = len(paths) == 1 and not Path(paths[0]).is_file()
+        return paths[0] if is_no_file or _are_shards(paths) else None
 
     def source_data_files(self, split: str) -> list[list[str]]:
         if "train" not in self.options:
             raise tfmgpu.Error(
                 "The problem translate needs a corpus. Give --train SOURCE TARGET for two files "
-                "with one sentence a line, or --train PAIRS.tsv."
+                "with one sentence a line, --train PAIRS.tsv or MEMORY.tmx, or --train FOLDER for "
+                "tensor2tensor's shards."
             )
         flag = "dev" if split == "eval" else split
         return _group(flag, self.options[flag]) if flag in self.options else []
@@ -42,6 +51,11 @@ class Translate(TranslateProblem):
 def _absolute(paths: Any) -> list[str]:
     several = [paths] if isinstance(paths, str | os.PathLike) else paths
     return [str(Path(path).expanduser().absolute()) for path in several]
+
+
+def _are_shards(paths: Sequence[str]) -> bool:
+    """Say whether the paths are shards of one problem, as a shell's glob gives them."""
+    return all(map(_SHARD_NAME.search, paths)) and len({_SHARD_NAME.sub("", p) for p in paths}) == 1
 
 
 def _group(flag: str, paths: Sequence[str]) -> list[list[str]]:
@@ -62,7 +76,7 @@ def _group(flag: str, paths: Sequence[str]) -> list[list[str]]:
         fault = f"{waiting[0]} has no partner" if waiting else "there is none"
         raise tfmgpu.Error(
             f"--{flag} takes files in pairs, source then target, but {fault}. Among several "
-            "files, a table of pairs needs a name that ends in .tsv."
+            "files, a table of pairs needs a name that ends in .tsv or .tmx."
         )
     return corpora
 

@@ -106,7 +106,7 @@ def test_damaged_files_are_refused_and_then_mended(tmp_path):
         (problem_of(PAIRS, vocab_filename="absent"), "Cannot read the vocabulary"),
         (problem_of(PAIRS, dataset_splits=[{"split": "dev", "shards": 1}]), "Unknown split"),
         (problem_of(PAIRS, has_inputs=False), "sets has_inputs"),
-        (problem_of(PAIRS, generate_encoded_samples=print), "sets generate_encoded_samples"),
+        (problem_of(PAIRS, generate_encoded_samples=lambda *_: ["a"]), "Make it yield"),
         (problem_of(PAIRS, DEV).configure(dev_fraction=0.1), "cannot use --dev_fraction"),
     ],
 )
@@ -159,9 +159,9 @@ def test_a_crash_while_publishing_never_shows_mixed_data(renames, tmp_path, monk
 
 def test_files_of_others_are_neither_deleted_nor_replaced(tmp_path):
     theirs = [tmp_path / name for name in ("mine-train-00000-of-00001", "mine.txt")]
+    problem_of(PAIRS).generate_data(tmp_path)
     for path in theirs:
         path.write_text("theirs")
-    problem_of(PAIRS).generate_data(tmp_path)
     problem_of(PAIRS[:99]).generate_data(tmp_path)
     with pytest.raises(tfmgpu.Error, match="did not write it"):
         problem_of(PAIRS).configure(num_shards=1).generate_data(tmp_path)

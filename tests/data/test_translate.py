@@ -117,6 +117,6 @@ def test_a_subclass_names_files_in_the_working_folder_or_tmp_dir(tmp_path, monke
     problem.generate_data("data", "tmp")
     assert len(list(tmp_path.glob("data/translate_mine-train-*-of-00100"))) == 100
     assert list(problem.text_pairs("eval", "data")) == PAIRS[:3]
-    for problem.entries in ("a.src", "a.tgt"), [["http://localhost/a.tgz", ("a", "b")]]:
+    for problem.entries in ("a.src", "a.tgt"), [["a.tgz", ("tsv", 0, "b")]]:
         with pytest.raises(tfmgpu.Error, match="return a list"):
             problem.generate_data("data", "tmp")

@@ -66,7 +66,7 @@ def download(
     if path.is_dir():
         raise Error(f"Cannot save {url} as {path}, which is a folder. Give the URL of a file.")
     make_folder(path.parent)
-    with explaining_os_errors(), _locked(path):
+    with explaining_os_errors(), locked(path):
         if not path.is_file():
             try:
                 _fetch(url, path, sha256)
@@ -79,12 +79,13 @@ def download(
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def locked(path: Path) -> Iterator[None]:
+    """Keep other processes from fetching or unpacking `path` at the same time."""
     lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
-        log.info("Waiting for another process that is downloading %s.", path.name)
+        log.info("Waiting for another process that is busy with %s.", path.name)
         lock.acquire()
     try:
         yield

@@ -23,6 +23,8 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 class DataFolder:
     """The files of the problem `name` in `path`, which other problems and files may share."""
 
+    sides = (0, 1)  # Of stored pairs: the one to read as the input, and as the target.
+
     def __init__(self, path: PathLike, name: str, keep: bool = False) -> None:
         self._keep = keep
         self.path = Path(path).expanduser().absolute()
@@ -51,6 +53,20 @@ class DataFolder:
         if not path.is_file() or path.stat().st_size != self.manifest()["files"][name]["bytes"]:
             raise Error(f"{path} is missing or damaged. Run `tfmgpu datagen` to write it again.")
         return path
+
+    def written(self) -> list[str]:
+        """Return the names of the files that we wrote, even if that was broken off."""
+        return list(self._stored().get("files", {}))
+
+    def borrowed(self, split: str) -> list[Path] | None:
+        """Return a split's shards if another program wrote them, checked as `file` does."""
+        if not (borrowed := self.manifest().get("borrowed")):
+            return None
+        home = self.path / borrowed["folder"]
+        for name, size in borrowed["shards"][split].items():
+            if not (home / name).is_file() or (home / name).stat().st_size != size:
+                raise Error(f"The shard {home / name} is missing or has changed. Restore it.")
+        return [home / name for name in borrowed["shards"][split]]
 
     def is_current(self, fingerprint: str) -> bool:
         """Say whether the data was made from what `fingerprint` stands for, and is intact."""

@@ -1,10 +1,11 @@
 """TFRecord shards under tensor2tensor's names, with an index that finds any record at once."""
 
 import hashlib
+import logging
 import mmap
 import resource
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -55,6 +56,37 @@ def write_shards(
     return digest.hexdigest()
 
 
+def read_shard(path: Path) -> Iterator[bytes]:
+    """Yield a shard's records, having checked their checksums."""
+    try:
+        # Unlike tf.data this reader starts no device, so we keep quiet that it is deprecated.
+        level = tf.get_logger().level
+        tf.get_logger().setLevel(logging.ERROR)
+        try:
+            records = tf.compat.v1.io.tf_record_iterator(str(path))
+        finally:
+            tf.get_logger().setLevel(level)
+        yield from records
+    except tf.errors.OpError as error:
+        raise Error(
+            f"Cannot read the shard {path}: {error.message:.100}. It is cut short, damaged or "
+            "compressed. Copy it again, or generate the data in an empty --data_dir."
+        ) from error
+
+
+def index_shards(
+    paths: Sequence[Path], folder: Path, name: str, split: str
+) -> Iterator[tuple[Path, bytes]]:
+    """Yield each record of existing shards after its path, while writing their index."""
+    with (folder / split_file(name, split, "index")).open("wb") as index:
+        for number, path in enumerate(paths):
+            offset = _HEADER_BYTES
+            for record in read_shard(path):
+                index.write(_INDEX_ENTRY.pack(number, offset, len(record)))
+                offset += len(record) + _FOOTER_BYTES + _HEADER_BYTES
+                yield path, record
+
+
 class Records:
     """The records of one split, by their number.
 
@@ -67,7 +99,8 @@ class Records:
         self._index = np.frombuffer(
             map_file(folder.file(split_file(folder.name, split, "index"))), _INDEX
         )
-        self._shards = [map_file(folder.file(n)) for n in shard_names(folder.name, split, shards)]
+        paths = folder.borrowed(split) or map(folder.file, shard_names(folder.name, split, shards))
+        self._shards = [map_file(path) for path in paths]
 
     def read(self, numbers: np.ndarray) -> list[bytes]:
         """Return the serialized records with these numbers."""

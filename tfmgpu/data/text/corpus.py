@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -31,20 +32,14 @@ class Corpus:
         """A hash of all that was added."""
         return self._digest.hexdigest()
 
-    def add(self, split: str, pairs: Iterable[Pair]) -> None:
+    def add(self, split: str, pairs: Iterable[tuple[Any, Any]]) -> None:
         """Read a split's pairs."""
         spool = self._new(split)
         self._digest.update(split.encode() + b"\xfd")
         for source, target in pairs:
-            try:  # The two separators never occur in UTF-8.
-                encoded = b"%b\xff%b\xfe" % (source.encode(), target.encode())
-            except UnicodeEncodeError as error:
-                raise Error(
-                    f"The text {error.object!r:.200} holds a lone surrogate, which is no "
-                    "character. Read its file with the right encoding."
-                ) from error
+            encoded = self._serialized(source, target)
             self._digest.update(encoded)
-            if source.strip() and target.strip():
+            if self._is_filled(source) and self._is_filled(target):
                 spool.append((source, target), len(encoded))
                 self.characters[split] += len(source) + len(target)
             else:
@@ -58,11 +53,11 @@ class Corpus:
         train = self.splits["train"]
         sizes = np.zeros(_GROUPS, np.int32)
         for source, _ in train:
-            sizes[_group(source)] += 1
+            sizes[self._group(source)] += 1
         chosen = _choose_groups(sizes, count)
         rest, held = Spool(self._folder), self._new(split)
         for source, target in train:
-            spool = held if chosen[_group(source)] else rest
+            spool = held if chosen[self._group(source)] else rest
             spool.append((source, target), len(source) + len(target))
         train.close()
         self.splits["train"] = rest
@@ -84,10 +79,34 @@ class Corpus:
         self.splits[split] = Spool(self._folder)
         return self.splits[split]
 
+    def _serialized(self, source: Any, target: Any) -> bytes:
+        try:  # The two separators never occur in UTF-8.
+            return b"%b\xff%b\xfe" % (source.encode(), target.encode())
+        except UnicodeEncodeError as error:
+            raise Error(
+                f"The text {error.object!r:.200} holds a lone surrogate, which is no "
+                "character. Read its file with the right encoding."
+            ) from error
 
-def _group(source: str) -> int:
-    """Number a source, alike for those that differ only in case and spacing."""
-    return zlib.crc32("".join(source.casefold().split()).encode()) % _GROUPS
+    def _is_filled(self, side: Any) -> bool:
+        return bool(side.strip())
+
+    def _group(self, source: Any) -> int:
+        """Number a source, alike for those that differ only in case and spacing."""
+        return zlib.crc32("".join(source.casefold().split()).encode()) % _GROUPS
+
+
+class EncodedCorpus(Corpus):
+    """A corpus whose sides are arrays of ids, without EOS."""
+
+    def _serialized(self, source: Any, target: Any) -> bytes:
+        return b"%d %d %b%b" % (len(source), len(target), source, target)
+
+    def _is_filled(self, side: Any) -> bool:
+        return bool(side)
+
+    def _group(self, source: Any) -> int:
+        return zlib.crc32(source) % _GROUPS
 
 
 def _choose_groups(sizes: np.ndarray, count: int) -> np.ndarray:

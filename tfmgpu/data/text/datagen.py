@@ -3,18 +3,19 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tfmgpu.data.folder import DataFolder
 from tfmgpu.data.shards import split_file
-from tfmgpu.data.text.corpus import Corpus, Pair
+from tfmgpu.data.text.corpus import Corpus, EncodedCorpus, Pair
 from tfmgpu.data.text.examples import EncodedPair, write_examples
 from tfmgpu.data.text.vocabulary import EOS_ID, Vocabulary
 from tfmgpu.errors import Error
 from tfmgpu.log import log
 
+SIDES = ("inputs", "targets")
 _CHUNK_CHARACTERS = 1 << 18
 _TEXT = "text.jsonl"
 
@@ -26,8 +27,14 @@ def write_data(
     encoders: Mapping[str, Vocabulary],
     shards: Mapping[str, int],
     max_tokens: int,
+    **notes: Any,
 ) -> None:
-    """Encode and write every split that has pairs, and only then replace the old data."""
+    """Encode and write every split that has pairs, and only then replace the old data.
+
+    All `encoders` are stored, not only those of the two sides. `notes` go in the manifest.
+    """
+    is_encoded = isinstance(corpus, EncodedCorpus)
+    inputs, targets = (encoders[side] for side in SIDES)
     with folder.staging() as staging:
         splits: dict[str, dict[str, int]] = {}
         hashes = {side: vocabulary.sha256 for side, vocabulary in encoders.items()}
@@ -37,9 +44,13 @@ def write_data(
             is_training = split == "train"
             if not is_training:
                 path = staging / split_file(folder.name, split, _TEXT)
-                hashes[f"{split} text"] = _write_text(spool, path)
+                decoded = (
+                    (inputs.decode(source), targets.decode(target)) for source, target in spool
+                )
+                hashes[f"{split} text"] = _write_text(decoded if is_encoded else spool, path)
             too_long = Counter(dropped_too_long=0, cut_too_long=0)
-            pairs = _encode(spool.shuffled() if is_training else spool, encoders)
+            ordered = spool.shuffled() if is_training else iter(spool)
+            pairs = _checked(ordered if is_encoded else _encode(ordered, encoders), encoders, split)
             pairs = _within(max_tokens, pairs, too_long, drop=is_training)
             count = shards.get(split, 1)
             totals, hashes[split] = write_examples(
@@ -63,7 +74,7 @@ def write_data(
             "splits": splits,
         }
         saved = {side: v.save(staging, f"{folder.name}.vocab") for side, v in encoders.items()}
-        folder.publish(staging, fingerprint, summary=summary, vocabularies=saved)
+        folder.publish(staging, fingerprint, summary=summary, vocabularies=saved, **notes)
 
 
 def read_text(folder: DataFolder, split: str) -> Iterator[Pair]:
@@ -77,6 +88,14 @@ def read_text(folder: DataFolder, split: str) -> Iterator[Pair]:
 def fingerprint_of(content: Any) -> str:
     """Hash anything that JSON can hold."""
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def outside_vocabulary(ids: Sequence[int], size: int, where: str) -> Error:
+    """Return the error for `ids` of which one does not belong to a vocabulary of `size`."""
+    return Error(
+        f"{where} have the id {min(ids) if min(ids) < 0 else max(ids)}, which is outside their "
+        f"vocabulary of {size} entries. Use the vocabulary that the ids were made with."
+    )
 
 
 def _write_text(pairs: Iterable[Pair], path: Path) -> str:
@@ -94,6 +113,25 @@ def _encode(pairs: Iterable[Pair], encoders: Mapping[str, Vocabulary]) -> Iterat
         sources = encoders["inputs"].encode_all([source for source, _ in chunk])
         targets = encoders["targets"].encode_all([target for _, target in chunk])
         yield from zip(sources, targets, strict=True)
+
+
+def _checked(
+    pairs: Iterable[EncodedPair], encoders: Mapping[str, Vocabulary], split: str
+) -> Iterator[EncodedPair]:
+    sizes = [(side, encoders[side].vocab_size) for side in SIDES]
+    with_reserved = 0
+    for pair in pairs:
+        for ids, (side, size) in zip(pair, sizes, strict=True):
+            if ids and not EOS_ID < min(ids) <= max(ids) < size:
+                if min(ids) < 0 or max(ids) >= size:
+                    raise outside_vocabulary(ids, size, f"The {side} of the {split} split")
+                with_reserved += 1
+        yield pair
+    if with_reserved:
+        log.warning(
+            f"{with_reserved:,} sentences of the {split} split hold the id 0 or 1, which a model "
+            "takes for padding and the end. A list of tokens should begin with <pad> and <EOS>."
+        )
 
 
 def _chunks(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:

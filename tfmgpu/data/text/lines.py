@@ -121,6 +121,11 @@ def open_text(
         yield TextFile(read, cutter)
 
 
+def check_text(read: Callable[[], Chunks], name: str, encoding: str | None) -> TextFile:
+    """Do what `open_text` does, for a file that `chunks.rereadable` has opened."""
+    return TextFile(read, _LineCutter(name, checked(encoding), MAX_LINE_BYTES, truncate=False))
+
+
 def _split(text: str) -> list[str]:
     if _MARK in text:  # `cat` and `paste` leave the marks of the files that they join.
         text = text.lstrip(_MARK).replace(f"\n{_MARK}", "\n").replace(f"\t{_MARK}", "\t")

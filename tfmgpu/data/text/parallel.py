@@ -1,19 +1,28 @@
-"""Sentence pairs from two line-aligned files or from one tab-separated file."""
+"""Sentence pairs from two line-aligned or SGM files, or from one tab-separated or TMX file."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from tfmgpu.data.text.lines import TextFile, open_text, say_once
+from tfmgpu.data.chunks import rereadable
+from tfmgpu.data.text.lines import TextFile, check_text, open_text, say_once
+from tfmgpu.data.text.tmx import is_tmx, read_tmx
 from tfmgpu.data.text.tsv import read_tsv
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike
 
 _MARKUP = re.compile(r"\s*(<\?xml |<!doctype |<html[ >]|<tmx |<(src|ref)set |\{\\rtf)", re.I)
+_SGM_NAME = re.compile(r"sgm(\.(gz|bz2|xz))?$", re.I)
+_SEGMENT_START = re.compile(r"<seg[\s>]", re.I)
+_SEGMENT = re.compile(r"<seg[^>]*>(.*)</seg>", re.I)
 
 
 def read_parallel(
-    source: PathLike, target: PathLike | None = None, *, encoding: str | None = None
+    source: PathLike,
+    target: PathLike | None = None,
+    *,
+    encoding: str | None = None,
+    languages: Sequence[str] | None = None,
 ) -> Iterator[tuple[str, str]]:
     """Yield the (source, target) sentence pairs of a corpus, in bounded memory.
 
@@ -21,24 +30,60 @@ def read_parallel(
     yielded too. The files are checked to their ends before the first pair is yielded.
 
     Args:
-        source: A file with one sentence on each line or, without `target`, a tab-separated
-            file whose first two columns are the pair. It may be compressed.
-        target: The translations of `source`, line by line.
+        source: A file with one sentence on each line or, without `target`, a TMX file or a
+            tab-separated file whose first two columns are the pair. It may be compressed.
+        target: The translations of `source`, line by line. If both names end in `sgm`, the
+            text of their `<seg>` lines is paired.
         encoding: How to read a file that is not Unicode, where that is in doubt.
+        languages: The source and target language to take from a TMX file.
 
     Raises:
         Error: If a file is not text, is ambiguous, or differs from the other in length.
     """
-    with open_text(source, encoding) as sources:
-        _refuse_markup(sources)
-        if target is None:
-            yield from read_tsv(sources)
+    if target is None:
+        with rereadable(source) as read:
+            if is_tmx(read, str(source), encoding):
+                yield from read_tmx(read, str(source), encoding, languages)
+            else:
+                _refuse_markup(table := check_text(read, str(source), encoding))
+                yield from read_tsv(table)
+        return
+    with open_text(source, encoding) as sources, open_text(target, encoding) as targets:
+        if is_sgm(source) and is_sgm(target):
+            yield from _sgm_pairs(sources, targets)
             return
-        with open_text(target, encoding) as targets:
-            _refuse_markup(targets)
-            count = _pair_count(sources, targets)
-            sides = (map(str.strip, side.lines()) for side in (sources, targets))
-            yield from islice(zip(*sides, strict=False), count)
+        _refuse_markup(sources)
+        _refuse_markup(targets)
+        count = _pair_count(sources, targets)
+        sides = (map(str.strip, side.lines()) for side in (sources, targets))
+        yield from islice(zip(*sides, strict=False), count)
+
+
+def is_sgm(path: PathLike) -> bool:
+    """Say whether a file is named as WMT's test sets are."""
+    return bool(_SGM_NAME.search(str(path)))
+
+
+def _sgm_pairs(sources: TextFile, targets: TextFile) -> Iterator[tuple[str, str]]:
+    counts = [sum(1 for _ in _segments(side)) for side in (sources, targets)]
+    if counts[0] != counts[1] or not counts[0]:
+        raise Error(
+            f"{sources.name} has {counts[0]} <seg> lines and {targets.name} has {counts[1]}. "
+            "Check that the files belong together, and hold one reference."
+        )
+    return zip(_segments(sources), _segments(targets), strict=True)
+
+
+def _segments(text: TextFile) -> Iterator[str]:
+    for number, line in enumerate(map(str.strip, text.lines()), 1):
+        opened = len(_SEGMENT_START.findall(line))
+        if opened == 1 and (segment := _SEGMENT.fullmatch(line)):
+            yield segment[1].strip()
+        elif opened:
+            raise Error(
+                f"Line {number} of {text.name} is not one whole <seg>...</seg>. "
+                "Put each segment on a line of its own."
+            )
 
 
 def _refuse_markup(text: TextFile) -> None:

@@ -1,54 +1,34 @@
 """Problems whose inputs and targets are both text."""
 
-import random
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import closing
+from functools import cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import tensorflow as tf
-
-from tfmgpu.data.problem import SPLITS, Problem, require_shards
-from tfmgpu.data.share import WHOLE, Share
-from tfmgpu.data.text import batches, datagen
-from tfmgpu.data.text.corpus import Corpus, Pair
-from tfmgpu.data.text.examples import read_classes
-from tfmgpu.data.text.recipe import VocabularyRecipe, read_tokens
-from tfmgpu.data.text.vocabulary import MAX_TOKENS, UNKNOWN_TOKEN, Vocabulary, load_vocabulary
-from tfmgpu.errors import Error, require_int, unknown_name
+from tfmgpu.data.folder import DataFolder
+from tfmgpu.data.problem import SPLITS, require_shards
+from tfmgpu.data.text import datagen
+from tfmgpu.data.text.corpus import Corpus, EncodedCorpus, Pair
+from tfmgpu.data.text.datagen import SIDES
+from tfmgpu.data.text.encoders import EncodedText
+from tfmgpu.data.text.lines import say_once
+from tfmgpu.data.text.recipe import seeded
+from tfmgpu.data.text.stored import TextSpec as TextSpec
+from tfmgpu.data.text.t2t_shards import T2TShards, find_shards
+from tfmgpu.data.text.vocabulary import EOS_ID, MAX_TOKENS
+from tfmgpu.errors import Error, unknown_name
 from tfmgpu.files import PathLike, make_folder
-from tfmgpu.hparams import HParams
 from tfmgpu.log import log
 
-_SIDES = ("inputs", "targets")
-_VOCAB_TYPES = ("subword", "token")
-_SAMPLE_SEED = 429459  # tensor2tensor's.
 _DEV_FRACTION, _MAX_DEV_PAIRS = 0.05, 2000
-_UNSUPPORTED = {
-    "generate_encoded_samples": None,
-    "has_inputs": True,
-    "inputs_prefix": "",
-    "packed_length": None,
-    "targets_prefix": "",
-}
 
 
-@dataclass(frozen=True)
-class TextSpec:
-    """What a model must know of a text problem."""
-
-    input_vocab_size: int
-    target_vocab_size: int
-    shared_vocab: bool  # Whether an id means the same on both sides.
-
-
-class Text2TextProblem(Problem):
+class Text2TextProblem(EncodedText):
     """Text in, text out. Implement `generate_samples`; docs/problems.md has the attributes."""
 
-    kind = "text"
-    default_model = "transformer"
     data_options: tuple[str, ...] = ("dev_fraction", "vocab_size", "vocab_type", "num_shards")
 
     is_generate_per_split: bool = False
@@ -56,16 +36,11 @@ class Text2TextProblem(Problem):
         {"split": "train", "shards": 100},
         {"split": "eval", "shards": 1},
     )
-    vocab_type: str = "subword"
-    approx_vocab_size: int | None = 32768
-    vocab_filename: str | None = None
-    oov_token: str | None = None
-    additional_reserved_tokens: Sequence[str] = ()
-    max_samples_for_vocab: int | None = None
-    use_vocab_from_other_problem: "Text2TextProblem | None" = None
+    inputs_prefix: str = ""
+    targets_prefix: str = ""
     max_tokens: int = MAX_TOKENS
 
-    _given_vocabularies: dict[str, Vocabulary] | None = None
+    _indexed: tuple[T2TShards, Path, Path] | None = None  # Shards, a data_dir, and their index.
 
     def generate_samples(
         self, data_dir: str, tmp_dir: str, dataset_split: str
@@ -73,31 +48,69 @@ class Text2TextProblem(Problem):
         """Yield `{"inputs": text, "targets": text}` for each pair."""
         raise self._missing("generate_samples(data_dir, tmp_dir, dataset_split)")
 
-    def generate_text_for_vocab(self, data_dir: str, tmp_dir: str) -> Iterable[str] | None:
-        """Yield the text to learn the vocabulary from. None means the training pairs."""
-        return None
+    def generate_encoded_samples(
+        self, data_dir: str, tmp_dir: str, dataset_split: str
+    ) -> Iterable[Mapping[str, Sequence[int]]]:
+        """Yield `{"inputs": ids, "targets": ids}`. Override it to do the encoding yourself."""
+        vocabulary = self.get_or_create_vocab(data_dir, tmp_dir)
+        for pair in self._prefixed(self._pairs(data_dir, tmp_dir, dataset_split)):
+            yield {
+                s: [*vocabulary.encode(text), EOS_ID] for s, text in zip(SIDES, pair, strict=True)
+            }
 
-    def check_options(self, options: dict[str, Any]) -> dict[str, Any]:
-        if "vocab_size" in options:
-            require_int("--vocab_size", options["vocab_size"])
-        if options.get("vocab_type", "subword") not in _VOCAB_TYPES:
-            raise unknown_name("--vocab_type", options["vocab_type"], _VOCAB_TYPES)
-        return super().check_options(options)
+    def generate_text_for_vocab(self, data_dir: str, tmp_dir: str) -> Iterable[str]:
+        """Yield the text to learn the vocabulary from: both sides of the training pairs."""
+        pairs = self._pairs(data_dir, tmp_dir, "train")
+        return chain.from_iterable(islice(pairs, self.max_samples_for_vocab or None))
 
-    def use_vocabularies(self, encoders: Mapping[str, Vocabulary]) -> None:
-        """Make `generate_data` use these, under "inputs" and "targets", and learn none."""
-        self._given_vocabularies = {side: encoders[side] for side in _SIDES}
+    def t2t_shards(self, data_dir: PathLike) -> PathLike | None:
+        """Say where to look for shards that tensor2tensor wrote: their folder or their prefix."""
+        return Path(data_dir, self.dataset_filename())
 
     def generate_data(self, data_dir: PathLike, tmp_dir: PathLike | None = None) -> dict[str, Any]:
-        """Write the vocabulary and the shards, unless they are up to date. Returns a summary."""
-        folder, shards = self._folder(data_dir), self._shards()
-        self._refuse_unsupported_members()
-        with folder.locked() as scratch, closing(Corpus(scratch)) as corpus:
-            folders = str(folder.path), str(make_folder(tmp_dir or folder.path))
-            with _seeded():
+        """Write the vocabulary and the shards, unless they are up to date. Returns a summary.
+
+        If tensor2tensor's shards are there, they are indexed and used as they are.
+        """
+        self._indexed = None
+        folder = self._folder(data_dir, replace=True)
+        if not self._indexed:
+            self._check_members()
+            with folder.locked() as scratch:
+                tmp = str(make_folder(tmp_dir or folder.path))
+                with self._working(tmp):
+                    self._generate(folder, tmp, scratch)
+        return self.summary(data_dir)
+
+    def _generate(self, folder: DataFolder, tmp_dir: str, scratch: Path) -> None:
+        folders, shards = (str(folder.path), tmp_dir), self._shards()
+
+        @cache  # Not before it is needed: reading the corpus may write the encoders' files.
+        def recipe() -> tuple[Any, Any]:
+            with seeded():
+                chosen = self._recipe(*folders)
+                return chosen, chosen.identity()
+
+        def downloads() -> dict[str, Any] | None:
+            if not (sources := self._downloads(Path(tmp_dir))):
+                return None
+            options = {flag: v for flag, v in self.options.items() if flag != "num_shards"}
+            members = shards, self.max_tokens, self.inputs_prefix, self.targets_prefix
+            settings = [sources[0], recipe()[1], members, options]
+            return {"settings": datagen.fingerprint_of(settings), "files": sources[1]}
+
+        stored = folder.manifest() if folder.exists() else {}
+        is_settled = stored.get("downloads") and _agree(stored["downloads"], downloads())
+        if is_settled and folder.is_current(stored["fingerprint"]):
+            return
+        is_encoded = self._overrides("generate_encoded_samples")
+        with closing((EncodedCorpus if is_encoded else Corpus)(scratch)) as corpus:
+            with seeded():
                 for split in shards if self.is_generate_per_split else ["train"]:
-                    corpus.add(split, self._pairs(*folders, split))
-                recipe = self._recipe(*folders)
+                    if is_encoded:
+                        corpus.add(split, self._id_pairs(*folders, split))
+                    else:
+                        corpus.add(split, self._prefixed(self._pairs(*folders, split)))
             if not corpus.splits["train"]:
                 raise Error(
                     f"The problem {self.name} has no training pair with text on both sides. "
@@ -105,103 +118,101 @@ class Text2TextProblem(Problem):
                 )
             held_out = self._sizes_to_hold_out(corpus)
             settings = [shards, held_out, self.max_tokens]
-            fingerprint = datagen.fingerprint_of([corpus.sha256, recipe.identity(), settings])
-            if not folder.is_current(fingerprint):
-                for split, count in held_out.items():
-                    _hold_out(corpus, split, count)
-                with _seeded():
-                    encoders = recipe.encoders(corpus)
-                datagen.write_data(folder, fingerprint, corpus, encoders, shards, self.max_tokens)
-            return self.summary(data_dir)
-
-    def feature_encoders(self, data_dir: PathLike) -> dict[str, Vocabulary]:
-        """Return the vocabularies of the generated data, under "inputs" and "targets"."""
-        folder = self._folder(data_dir)
-        descriptions = folder.manifest()["vocabularies"]
-        return {side: load_vocabulary(folder.path, descriptions[side]) for side in _SIDES}
-
-    def get_or_create_vocab(
-        self, data_dir: PathLike, tmp_dir: PathLike | None = None, force_get: bool = False
-    ) -> Vocabulary:
-        """Return the vocabulary, generating the data first if there is none, unless `force_get`."""
-        if not (force_get or self._folder(data_dir).exists()):
-            self.generate_data(data_dir, tmp_dir)
-        return self.feature_encoders(data_dir)["targets"]
-
-    def save_assets(self, data_dir: PathLike, folder: Path) -> dict[str, Any]:
-        return {side: vocab.save(folder) for side, vocab in self.feature_encoders(data_dir).items()}
-
-    def spec(self, data_dir: PathLike) -> TextSpec:
-        inputs, targets = map(self.feature_encoders(data_dir).__getitem__, _SIDES)
-        return TextSpec(inputs.vocab_size, targets.vocab_size, inputs == targets)
-
-    def text_pairs(self, split: str, data_dir: PathLike) -> Iterator[Pair]:
-        """Yield the sources and references of "eval" or "test", exactly as they were given."""
-        if split == "train":
-            raise Error('The training text is not stored. Ask for the split "eval" or "test".')
-        return datagen.read_text(self._folder_with(split, data_dir), split)
-
-    def dataset(
-        self,
-        split: str,
-        data_dir: PathLike,
-        hparams: HParams,
-        *,
-        num_replicas: int | None = None,
-        start_step: int = 0,
-        seed: int = 0,
-        share: Share = WHOLE,
-    ) -> tf.data.Dataset:
-        folder, size = self._folder_with(split, data_dir), batches.batch_size(hparams, num_replicas)
-        if split == "train":
-            return batches.training_dataset(folder, size, start_step, seed, share)
-        return batches.evaluation_dataset(folder, split, size, start_step)
-
-    def steps_per_epoch(
-        self, data_dir: PathLike, hparams: HParams, *, num_replicas: int | None = None
-    ) -> float:
-        size = batches.batch_size(hparams, num_replicas)
-        return float(batches.plan_training(self._folder(data_dir), size).steps_per_epoch)
-
-    def rows_per_device(self, data_dir: PathLike, hparams: HParams) -> int | None:
-        """Return the rows of the widest kind that fit in `batch_size` tokens.
-
-        Unpacked batches have more rows the shorter their pairs, so they get None unless
-        `global_batch_size` can make a device's share too large.
-        """
-        size = batches.batch_size(hparams, 1)
-        if not size.packed and size.in_all <= size.per_device:
-            return None
-        return size.per_device // max(batches.plan_training(self._folder(data_dir), size).widths)
-
-    def share_longer_than(self, length: int, data_dir: PathLike) -> float:
-        """Return the share of the training pairs that `max_length=length` would drop."""
-        classes = read_classes(self._folder(data_dir))
-        return float(np.average(classes[:, :2].max(axis=1) > length, weights=classes[:, 2]))
-
-    def count(self, batch: Any) -> dict[str, tf.Tensor]:
-        """Return a batch's "examples" and "tokens": target tokens with EOS, without padding."""
-        return batches.count_batch(batch)
-
-    def _refuse_unsupported_members(self) -> None:
-        """Ignoring one of these members of tensor2tensor's would silently give other data."""
-        unsupported = [n for n, usual in _UNSUPPORTED.items() if getattr(self, n, usual) != usual]
-        if type(self).feature_encoders is not Text2TextProblem.feature_encoders:
-            unsupported.append("feature_encoders")
-        if unsupported:
-            raise Error(
-                f"The problem {self.name} sets {unsupported[0]}, which tfmgpu does not support. "
-                "Remove it, and yield the text as it is to be encoded from generate_samples."
+            fingerprint = datagen.fingerprint_of([corpus.sha256, recipe()[1], settings])
+            if folder.is_current(fingerprint):
+                return
+            for split, count in held_out.items():
+                _hold_out(corpus, split, count)
+            with seeded():
+                encoders = dict(recipe()[0].encoders(corpus))
+            if self._work and self._work.learnt:
+                encoders["learnt"] = self._work.learnt
+            datagen.write_data(
+                folder,
+                fingerprint,
+                corpus,
+                encoders,
+                shards,
+                self.max_tokens,
+                downloads=downloads(),
             )
+
+    def _downloads(self, tmp_dir: Path) -> tuple[Any, dict[str, list[int]]] | None:
+        """If the whole corpus comes from URLs, return them, and stamps of the files at hand."""
+        return None
+
+    def _folder(self, data_dir: PathLike, replace: bool = False) -> DataFolder:
+        """Return the data folder, having indexed tensor2tensor's shards if they are the data.
+
+        Shards from elsewhere take the place of data that we generated only with `replace`.
+        """
+        own = super()._folder(data_dir)
+        if self._work or not (location := self.t2t_shards(own.path)):
+            return own
+        borrowed = own.exists() and own.manifest().get("borrowed")
+        if Path(location) == own.path and borrowed:  # It has been settled which shards.
+            location = own.path / borrowed["folder"] / borrowed["name"]
+        elif own.exists() and not borrowed and (Path(location) == own.path or not replace):
+            return own
+        if not (shards := find_shards(Path(location))):
+            return own
+        if own.exists() and not borrowed:
+            own.is_current("")  # Refuses if a run depends on the data, and else gives notice.
+        if not (self._indexed and self._indexed[:2] == (shards, own.path)):
+            for flag in sorted({"dev", "dev_fraction", "vocab_size"} & self.options.keys()):
+                raise Error(
+                    f"The data is ready-made in {shards.folder / shards.name}-*, so it cannot use "
+                    f"--{flag}. Leave the flag out, or generate data in an empty --data_dir."
+                )
+            index = shards.index_folder(own)
+            with self._working(None):
+                shards.index(index, self._vocabularies_of(shards))
+            self._indexed = shards, own.path, index.path
+        return DataFolder(self._indexed[2], own.name)
+
+    def _check_members(self) -> None:
+        if not getattr(self, "has_inputs", True):
+            raise Error(
+                f"The problem {self.name} sets has_inputs to False, but tfmgpu has no language "
+                "models. Remove it, and yield inputs as well as targets."
+            )
+        if getattr(self, "datatypes_to_clean", None):
+            raise Error(
+                f"The problem {self.name} sets datatypes_to_clean, but tfmgpu has no corpus "
+                "cleaner. Remove it, and filter the pairs in generate_samples."
+            )
+        if getattr(self, "packed_length", None):
+            say_once("packed_length has no effect: pairs are packed as batches are made.")
 
     def _pairs(self, data_dir: str, tmp_dir: str, split: str) -> Iterator[Pair]:
         for sample in self.generate_samples(data_dir, tmp_dir, split) or ():
-            source, target = map(sample.get, _SIDES) if isinstance(sample, Mapping) else (0, 0)
+            source, target = map(sample.get, SIDES) if isinstance(sample, Mapping) else (0, 0)
             if not (isinstance(source, str) and isinstance(target, str)):
                 raise Error(
                     f"generate_samples of {self.name} yielded {sample!r:.200}. "
                     'Make it yield {"inputs": text, "targets": text}.'
                 )
+            yield source, target
+
+    def _prefixed(self, pairs: Iterator[Pair]) -> Iterator[Pair]:
+        first, second = self.inputs_prefix, self.targets_prefix
+        if not (first or second):
+            return pairs
+        # An empty side stays empty, so that its pair is dropped.
+        return ((s.strip() and first + s, t.strip() and second + t) for s, t in pairs)
+
+    def _id_pairs(self, data_dir: str, tmp_dir: str, split: str) -> Iterator[tuple[array, array]]:
+        for sample in self.generate_encoded_samples(data_dir, tmp_dir, split) or ():
+            try:
+                source, target = (array("i", iter(sample[side])) for side in SIDES)
+            except (TypeError, LookupError, OverflowError):
+                raise Error(
+                    f"generate_encoded_samples of {self.name} yielded {sample!r:.200}. "
+                    'Make it yield {"inputs": ids, "targets": ids}, with lists of whole numbers.'
+                ) from None
+            for ids in source, target:
+                if ids and ids[-1] == EOS_ID:
+                    ids.pop()
             yield source, target
 
     def _declared_shards(self) -> dict[str, int]:
@@ -234,43 +245,12 @@ class Text2TextProblem(Problem):
             sizes["eval"] = pairs * self.options["dev_fraction"]
         return {split: max(1, round(size)) for split, size in sizes.items()}
 
-    def _recipe(self, data_dir: str, tmp_dir: str) -> VocabularyRecipe:
-        if self._given_vocabularies:
-            return VocabularyRecipe(given=self._given_vocabularies)
-        if other := self.use_vocab_from_other_problem:
-            self._refuse_vocabulary_flags(f"the problem {other.name}", "vocab_size", "vocab_type")
-            return VocabularyRecipe(
-                given=dict.fromkeys(_SIDES, other.get_or_create_vocab(data_dir, tmp_dir))
-            )
-        kind = self.options.get("vocab_type", self.vocab_type)
-        if kind not in (*_VOCAB_TYPES, "subwords", "tokens"):  # The last two are tensor2tensor's.
-            raise unknown_name("vocab_type", kind, _VOCAB_TYPES)
-        kind, unknown = kind.removesuffix("s"), self.oov_token or UNKNOWN_TOKEN
-        path = Path(data_dir, self.vocab_filename or f"vocab.{self.dataset_filename()}.tokens")
-        if kind == "token" and (self.vocab_filename or path.exists()):
-            self._refuse_vocabulary_flags(str(path), "vocab_size")
-            return VocabularyRecipe(given=dict.fromkeys(_SIDES, read_tokens(path, unknown)))
-        if self.vocab_filename and path.exists():
-            raise Error(
-                f'The vocabulary {path} can be used only with vocab_type "token". '
-                "Set that, or leave vocab_filename unset to learn subwords."
-            )
-        return VocabularyRecipe(
-            kind=kind,
-            size=self.options.get("vocab_size", self.approx_vocab_size),
-            reserved=tuple(self.additional_reserved_tokens),
-            unknown=unknown,
-            max_samples=self.max_samples_for_vocab,
-            own_text=lambda: self.generate_text_for_vocab(data_dir, tmp_dir),
-        )
 
-    def _refuse_vocabulary_flags(self, origin: str, *flags: str) -> None:
-        for flag in flags:
-            if flag in self.options:
-                raise Error(
-                    f"The problem {self.name} takes its vocabulary from {origin}, so it cannot "
-                    f"use --{flag}. Leave the flag out."
-                )
+def _agree(stored: dict[str, Any], now: dict[str, Any] | None) -> bool:
+    """Say whether the sources are the same, and those of their files that are still at hand."""
+    if not now or now["settings"] != stored["settings"]:
+        return False
+    return all(stored["files"].get(name) == stamp for name, stamp in now["files"].items())
 
 
 def _hold_out(corpus: Corpus, split: str, count: int) -> None:
@@ -279,16 +259,3 @@ def _hold_out(corpus: Corpus, split: str, count: int) -> None:
         log.info(f"Holding out {held:,} of the training pairs as the {split} split.")
     else:
         log.warning(f"All training pairs have one source, so none can be held out for {split}.")
-
-
-@contextmanager
-def _seeded() -> Iterator[None]:
-    """Make generators that draw random numbers repeat themselves, unseen by the caller."""
-    states = random.getstate(), np.random.get_state()
-    random.seed(_SAMPLE_SEED)
-    np.random.seed(_SAMPLE_SEED)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])

@@ -1,10 +1,15 @@
 """How a problem comes by its vocabulary, known before the work of learning it is done."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tfmgpu.data.text.corpus import Corpus
 from tfmgpu.data.text.vocabulary import (
@@ -12,10 +17,12 @@ from tfmgpu.data.text.vocabulary import (
     SubwordVocabulary,
     TokenVocabulary,
     Vocabulary,
+    read_vocabulary,
 )
 from tfmgpu.errors import Error
 
 _MAX_WHOLE_TOKENS = 65536
+_SAMPLE_SEED = 429459  # tensor2tensor's.
 
 
 @dataclass(frozen=True)
@@ -44,17 +51,18 @@ class VocabularyRecipe:
         if self.given:
             return self.given
         texts = self.own_text() or corpus.training_text(self.max_samples)
-        joint: Vocabulary
+        return dict.fromkeys(("inputs", "targets"), self.learn(texts, corpus.characters["train"]))
+
+    def learn(self, texts: Iterable[str], characters: float = math.inf) -> Vocabulary:
+        """Learn the joint vocabulary of a corpus that has so many characters."""
         if self.kind == TokenVocabulary.kind:
             size = self.size or _MAX_WHOLE_TOKENS
-            joint = TokenVocabulary.learn(texts, size, self.reserved, self.unknown)
-        else:
-            size = self.size or _suitable_subwords(corpus.characters["train"])
-            joint = SubwordVocabulary.learn(texts, size, self.reserved, chosen=bool(self.size))
-        return {"inputs": joint, "targets": joint}
+            return TokenVocabulary.learn(texts, size, self.reserved, self.unknown)
+        size = self.size or _suitable_subwords(characters)
+        return SubwordVocabulary.learn(texts, size, self.reserved, chosen=bool(self.size))
 
 
-def _suitable_subwords(characters: int) -> int:
+def _suitable_subwords(characters: float) -> int:
     """Return a size at which most subwords are seen often enough for a model to learn them."""
     steps = ((1e5, 1024), (5e5, 2048), (2e6, 4096), (2e7, 8192), (2e8, 16384))
     return next((size for limit, size in steps if characters < limit), 32768)
@@ -62,16 +70,21 @@ def _suitable_subwords(characters: int) -> int:
 
 def read_tokens(path: Path, unknown: str) -> TokenVocabulary:
     """Read a user's list of tokens, one a line."""
-    try:
-        lines = path.read_bytes().decode("utf-8-sig").split("\n")
-    except OSError as error:
-        raise Error(
-            f"Cannot read the vocabulary {path}: {error.strerror}. Put it there, or leave "
-            "vocab_filename unset to take the tokens from the corpus."
-        ) from error
-    except UnicodeError as error:
-        raise Error(f"The vocabulary {path} is not UTF-8. Save it as that.") from error
+    lines = read_vocabulary(path)
     for number, line in enumerate(lines, 1):
         if len(line.split()) > 1:
             raise Error(f"Line {number} of {path} has several tokens. Write one a line.")
     return TokenVocabulary.of((line.strip() for line in lines if line.strip()), unknown)
+
+
+@contextmanager
+def seeded() -> Iterator[None]:
+    """Make generators that draw random numbers repeat themselves, unseen by the caller."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(_SAMPLE_SEED)
+    np.random.seed(_SAMPLE_SEED)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -2,33 +2,32 @@
 
 import codecs
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfmgpu.data.text.corpus import Pair
-from tfmgpu.data.text.parallel import read_parallel
 from tfmgpu.data.text.problem import Text2TextProblem
+from tfmgpu.data.text.sources import PATH_TYPES, Source, bad_entry, sample_lines
 from tfmgpu.errors import Error
-from tfmgpu.files import PathLike
-
-_PATH_TYPES = (str, os.PathLike)
-_PAIRS_TO_JUDGE = 100
 
 
 class TranslateProblem(Text2TextProblem):
     """Translation from parallel files. Implement `source_data_files`."""
 
-    data_options: tuple[str, ...] = (*Text2TextProblem.data_options, "encoding")
+    data_options: tuple[str, ...] = (*Text2TextProblem.data_options, "encoding", "languages")
     is_generate_per_split = True
 
-    def source_data_files(self, split: str) -> Sequence[PathLike | Sequence[PathLike]]:
-        """Return a split's corpora, each a `(source, target)` pair of paths or one TSV path.
+    def source_data_files(self, split: str) -> Sequence[Any]:
+        """Return a split's corpora: `(source, target)` pairs, TSV or TMX files, or `[url, spec]`.
 
-        A relative path is looked for in the working folder and then in `tmp_dir`. With no
-        files for "eval", some of the training pairs are held out.
+        A file can be a URL. A relative path is looked for in the working folder and then in
+        `tmp_dir`. With no files for "eval", some of the training pairs are held out.
         """
         raise self._missing("source_data_files(split)")
+
+    def vocab_data_files(self) -> Sequence[Any]:
+        """Return the corpora to learn the vocabulary from."""
+        return self.source_data_files("train")
 
     def check_options(self, options: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -38,63 +37,63 @@ class TranslateProblem(Text2TextProblem):
                 f"Unknown --encoding {options['encoding']!r}. Name one such as utf-8, utf-16, "
                 "cp1252 or latin-1."
             ) from None
+        self._languages(options)
         return super().check_options(options)
 
     def generate_samples(
         self, data_dir: str, tmp_dir: str, dataset_split: str
     ) -> Iterator[dict[str, str]]:
-        for paths in self._corpora(dataset_split, tmp_dir):
-            pairs = read_parallel(*paths, encoding=self.options.get("encoding"))
-            for source, target in _checked(pairs, paths):
-                yield {"inputs": source, "targets": target}
+        sources = self._sources(dataset_split)
+        for source in sources:  # A missing file shows before any is read.
+            source.fetch(Path(tmp_dir))
+        for source in sources:
+            for inputs, targets in source.pairs(Path(tmp_dir), **self._reading()):
+                yield {"inputs": inputs, "targets": targets}
 
-    def _corpora(self, split: str, tmp_dir: str) -> list[list[Path]]:
-        entries = self.source_data_files(split) or []
-        # One bare pair of paths could as well be two TSV files.
-        if (
-            entries
-            and isinstance(entries, (*_PATH_TYPES, tuple))
-            and all(isinstance(entry, _PATH_TYPES) for entry in _as_sequence(entries))
-        ):
-            raise self._bad_entry(entries)
-        corpora = []
-        for entry in entries:
-            paths = _as_sequence(entry)
-            if len(paths) not in (1, 2) or not all(isinstance(p, _PATH_TYPES) for p in paths):
-                raise self._bad_entry(entry)
-            corpora.append([_locate(path, tmp_dir) for path in paths])
-        return corpora
+    def generate_text_for_vocab(self, data_dir: str, tmp_dir: str) -> Iterable[str]:
+        """Yield a million characters of each of `vocab_data_files`, as tensor2tensor does."""
+        if not self._overrides("source_data_files", "vocab_data_files"):
+            return super().generate_text_for_vocab(data_dir, tmp_dir)
+        return sample_lines(_entries(self.vocab_data_files()), tmp_dir, **self._reading())
 
-    def _bad_entry(self, entry: Any) -> Error:
-        return Error(
-            f"source_data_files of {self.name} gave {entry!r:.200}. Make it return a list of "
-            'local corpora, such as [("train.en", "train.it"), "more.tsv"].'
-        )
+    def _has_own_text(self) -> bool:
+        return self._overrides("generate_text_for_vocab", "vocab_data_files")
 
+    def _downloads(self, tmp_dir: Path) -> tuple[Any, dict[str, list[int]]] | None:
+        if self._overrides("generate_samples", "generate_encoded_samples"):
+            return None
+        sources = {split: self._sources(split) for split in self._shards()}
+        every = [source for several in sources.values() for source in several]
+        if not (self.is_generate_per_split and all(source.is_remote for source in every)):
+            return None
+        paths = [path for source in every for paths in source.present(tmp_dir) for path in paths]
+        return sources, {
+            os.path.relpath(path, tmp_dir): [path.stat().st_size, path.stat().st_mtime_ns]
+            for path in paths
+        }
 
-def _checked(pairs: Iterator[Pair], paths: list[Path]) -> Iterator[Pair]:
-    """Pass the pairs on, but refuse a corpus that has none, or that is really two tables."""
-    whole = with_tabs = 0
-    for source, target in pairs:
-        if whole < _PAIRS_TO_JUDGE and source and target:
-            whole += 1
-            with_tabs += "\t" in source and "\t" in target
-        yield source, target
-    names = " and ".join(map(str, paths))
-    if not whole:
-        raise Error(f"There is no pair with text on both sides in {names}. Check the corpus.")
-    if len(paths) == 2 and with_tabs == whole > 1:
-        raise Error(
-            f"{names} were taken as source and target, but both look like tables. If each holds "
-            "pairs, give them names that end in .tsv; otherwise cut out the column of text."
-        )
+    def _sources(self, split: str) -> list[Source]:
+        return [Source.of(entry) for entry in _entries(self.source_data_files(split))]
 
+    def _reading(self) -> dict[str, Any]:
+        return {
+            "encoding": self.options.get("encoding"),
+            "languages": self._languages(self.options),
+        }
 
-def _as_sequence(entry: Any) -> Sequence[Any]:
-    return entry if isinstance(entry, list | tuple) else [entry]
+    @staticmethod
+    def _languages(options: dict[str, Any]) -> list[str] | None:
+        if (given := options.get("languages")) is None:
+            return None
+        codes = [code.strip() for code in (given.split(",") if isinstance(given, str) else given)]
+        if len(codes) != 2 or not all(codes):
+            raise Error(f"--languages takes a source and a target, such as en,it; got {given!r}.")
+        return codes
 
 
-def _locate(path: PathLike, tmp_dir: str) -> Path:
-    given = Path(path).expanduser()
-    in_tmp_dir = tmp_dir / given
-    return in_tmp_dir if in_tmp_dir.exists() and not given.exists() else given
+def _entries(entries: Any) -> Sequence[Any]:
+    # One bare pair of paths could as well be two TSV files.
+    several = entries if isinstance(entries, tuple) else [entries]
+    if entries and all(isinstance(entry, PATH_TYPES) for entry in several):
+        raise bad_entry(entries)
+    return entries or []

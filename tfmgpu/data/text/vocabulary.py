@@ -6,7 +6,7 @@ import hashlib
 import io
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ class Vocabulary(ABC):
     vocab_size: int
 
     def __init__(self, content: bytes) -> None:
-        self._content = content
+        self.content = content
         self.sha256 = hashlib.sha256(content).hexdigest()
 
     @abstractmethod
@@ -62,11 +62,17 @@ class Vocabulary(ABC):
                 )
         return self._decode([number for number in numbers if number > EOS_ID])
 
+    def tokens(self) -> list[str]:
+        """Return a text for each id, all different. A repeated one gets its id appended."""
+        entries = self._entries()
+        last = {entry: number for number, entry in enumerate(entries)}
+        return [e if last[e] == n and e else f"{e}<{n}>" for n, e in enumerate(entries)]
+
     def save(self, folder: PathLike, stem: str = "vocab") -> dict[str, Any]:
         """Write a file in `folder`, and return the description that `load_vocabulary` takes."""
         name = f"{stem}.{self.sha256[:8]}.{self.suffix}"
         with replacing(make_folder(folder) / name) as temporary:
-            temporary.write_bytes(self._content)
+            temporary.write_bytes(self.content)
         return {
             "format_version": FORMAT_VERSION,
             "type": self.kind,
@@ -74,6 +80,12 @@ class Vocabulary(ABC):
             "sha256": self.sha256,
             "size": self.vocab_size,
         }
+
+    def loaded_from(self, folder: Path, description: dict[str, Any]) -> None:  # noqa: B027
+        """Take up whatever `save` added to the description."""
+
+    def _entries(self) -> Sequence[str]:
+        return [*RESERVED_TOKENS, *(self._decode([n]) for n in range(EOS_ID + 1, self.vocab_size))]
 
     @abstractmethod
     def _decode(self, ids: list[int]) -> str: ...
@@ -161,6 +173,9 @@ class SubwordVocabulary(Vocabulary):
             for text, ids in zip(texts, encoded, strict=True)
         ]
 
+    def _entries(self) -> Sequence[str]:
+        return self._pieces.id_to_piece(list(range(self.vocab_size)))
+
     def _decode(self, ids: list[int]) -> str:
         return self._pieces.decode(ids) if ids else ""
 
@@ -198,12 +213,7 @@ class TokenVocabulary(Vocabulary):
                 f"A vocabulary of {size} tokens is too small: {len(fixed)} are reserved. "
                 "Raise --vocab_size."
             )
-        counts: Counter[str] = Counter()
-        kept = max(size, _COUNTED_TOKENS // 2)
-        for text in texts:
-            counts.update(text.split())
-            if len(counts) > 2 * kept:  # Forgetting the rarest keeps memory bounded.
-                counts = Counter(dict(counts.most_common(kept)))
+        counts = count_tokens(map(str.split, texts), size)
         ranked = sorted(counts.keys() - fixed, key=lambda token: (-counts[token], token))
         room = size - len(fixed)
         if len(ranked) > room:
@@ -222,17 +232,54 @@ class TokenVocabulary(Vocabulary):
         return " ".join(self._tokens[number] for number in ids)
 
 
-_KINDS: dict[str, type[SubwordVocabulary] | type[TokenVocabulary]] = {
-    SubwordVocabulary.kind: SubwordVocabulary,
-    TokenVocabulary.kind: TokenVocabulary,
-}
+def count_tokens(sentences: Iterable[Iterable[str]], at_least: int = 0) -> Counter[str]:
+    """Count tokens in bounded memory, by forgetting the rarest but keeping `at_least` of them."""
+    counts: Counter[str] = Counter()
+    kept = max(at_least, _COUNTED_TOKENS // 2)
+    for tokens in sentences:
+        counts.update(tokens)
+        if len(counts) > 2 * kept:
+            counts = Counter(dict(counts.most_common(kept)))
+    return counts
+
+
+def read_vocabulary(path: PathLike) -> list[str]:
+    """Return the lines of a user's vocabulary file."""
+    try:
+        text = Path(path).expanduser().read_bytes().decode("utf-8-sig")
+    except OSError as error:
+        raise Error(
+            f"Cannot read the vocabulary {path}: {error.strerror}. Put it there, or check "
+            "--data_dir and the problem's vocab_filename."
+        ) from error
+    except UnicodeError as error:
+        raise Error(f"The vocabulary {path} is not UTF-8. Save it as that.") from error
+    return text.removesuffix("\n").split("\n")
+
+
+def vocabulary_kinds() -> dict[str, Callable[[bytes], Vocabulary]]:
+    """Return the classes of stored vocabularies, by their kind."""
+    from tfmgpu.data.text import listed, own_encoders, subwords  # They import this module.
+
+    return {
+        cls.kind: cls
+        for cls in (
+            SubwordVocabulary,
+            TokenVocabulary,
+            subwords.T2TSubwordVocabulary,
+            listed.ByteVocabulary,
+            listed.NumberVocabulary,
+            listed.ListedVocabulary,
+            own_encoders.OwnVocabulary,
+        )
+    }
 
 
 def load_vocabulary(folder: PathLike, description: dict[str, Any]) -> Vocabulary:
     """Load the vocabulary that `save` wrote in `folder` and described."""
     path = Path(folder).expanduser() / description["file"]
     check_format(path, description["format_version"], FORMAT_VERSION)
-    if description["type"] not in _KINDS:
+    if description["type"] not in (kinds := vocabulary_kinds()):
         raise Error(f"{path} is a {description['type']} vocabulary. Upgrade tfmgpu to read it.")
     try:
         content = path.read_bytes()
@@ -240,7 +287,9 @@ def load_vocabulary(folder: PathLike, description: dict[str, Any]) -> Vocabulary
         raise Error(f"Cannot read the vocabulary {path}: {error.strerror}. Restore it.") from error
     if hashlib.sha256(content).hexdigest() != description["sha256"]:
         raise Error(f"The vocabulary {path} has changed since it was written. Restore it.")
-    return _KINDS[description["type"]](content)
+    vocabulary = kinds[description["type"]](content)
+    vocabulary.loaded_from(path.parent, description)
+    return vocabulary
 
 
 def _encodable(text: str) -> str:

@@ -1,0 +1,239 @@
+"""The members of a text problem that choose its vocabulary."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tfmgpu.data.text.datagen import SIDES
+from tfmgpu.data.text.listed import ByteVocabulary, ListedVocabulary
+from tfmgpu.data.text.own_encoders import OwnVocabulary, as_vocabulary
+from tfmgpu.data.text.recipe import VocabularyRecipe, read_tokens, seeded
+from tfmgpu.data.text.stored import StoredText
+from tfmgpu.data.text.subwords import T2TSubwordVocabulary
+from tfmgpu.data.text.t2t_shards import T2TShards
+from tfmgpu.data.text.vocabulary import UNKNOWN_TOKEN, Vocabulary
+from tfmgpu.errors import Error, require_int, unknown_name
+from tfmgpu.files import PathLike, make_folder
+
+_VOCAB_TYPES = ("subword", "token", "character", "subwords", "tokens")  # The last three are t2t's.
+_T2T_SIZE = 32768
+
+
+@dataclass
+class _Work:
+    """Data that is being made, so the vocabularies in the folder may be those of older data."""
+
+    tmp_dir: str | None  # None where nothing may be learnt.
+    learnt: Vocabulary | None = None
+
+
+class EncodedText(StoredText):
+    """Finds or makes the vocabularies. docs/problems.md has the attributes."""
+
+    vocab_type: str = "subword"
+    approx_vocab_size: int | None = _T2T_SIZE
+    vocab_filename: str | None = None
+    oov_token: str | None = None
+    additional_reserved_tokens: Sequence[str] = ()
+    max_samples_for_vocab: int | None = None
+    max_subtoken_length: int | None = 200
+    use_vocab_from_other_problem: EncodedText | None = None
+
+    _given_vocabularies: dict[str, Vocabulary] | None = None
+    _work: _Work | None = None
+
+    def generate_text_for_vocab(self, data_dir: str, tmp_dir: str) -> Iterable[str]:
+        """Yield the text to learn the vocabulary from."""
+        raise self._missing("generate_text_for_vocab(data_dir, tmp_dir)")
+
+    def check_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        if "vocab_size" in options:
+            require_int("--vocab_size", options["vocab_size"])
+        if options.get("vocab_type", "subword") not in _VOCAB_TYPES:
+            raise unknown_name("--vocab_type", options["vocab_type"], _VOCAB_TYPES)
+        return super().check_options(options)
+
+    def use_vocabularies(self, encoders: Mapping[str, Vocabulary]) -> None:
+        """Make `generate_data` use these, under "inputs" and "targets", and learn none."""
+        self._given_vocabularies = {side: encoders[side] for side in SIDES}
+
+    def feature_encoders(self, data_dir: PathLike) -> dict[str, Any]:
+        """Return the encoders under "inputs" and "targets". Override it to bring your own."""
+        if not self._work and self._folder(data_dir).exists():
+            stored = self.vocabularies(data_dir)
+            if not any(isinstance(v, OwnVocabulary) and v.problem for v in stored.values()):
+                return stored
+        return dict.fromkeys(SIDES, self.get_or_create_vocab(str(data_dir), None, force_get=True))
+
+    def get_or_create_vocab(
+        self, data_dir: PathLike, tmp_dir: PathLike | None = None, force_get: bool = False
+    ) -> Any:
+        """Return the joint vocabulary, making it first if there is none, unless `force_get`."""
+        if other := self.use_vocab_from_other_problem:
+            return other.get_or_create_vocab(data_dir, tmp_dir, force_get)
+        work, path = self._work, self._vocab_path(data_dir)
+        is_stored = not work and self._folder(data_dir).exists()
+        if self._vocab_type() == "character":
+            return ByteVocabulary()
+        if path and (path.exists() or not (force_get and is_stored)):
+            return self._vocabulary_in(path, str(data_dir), tmp_dir, learn=not force_get)
+        if work:
+            return work.learnt or self._learn(work, str(data_dir), force_get)
+        if not (force_get or is_stored):
+            self.generate_data(data_dir, tmp_dir)
+        stored = self._folder(data_dir).manifest()["vocabularies"]
+        return self._stored_vocabulary("learnt" if "learnt" in stored else "targets", data_dir)
+
+    def t2t_vocab_filename(self) -> str:
+        """Return the name that tensor2tensor gives this problem's vocabulary file by default."""
+        if other := self.use_vocab_from_other_problem:
+            return other.vocab_filename or other.t2t_vocab_filename()
+        ending = f"{self._t2t_size()}.subwords" if "subword" in self._vocab_type() else "tokens"
+        return f"vocab.{self.dataset_filename()}.{ending}"
+
+    def _overrides(self, *methods: str) -> bool:
+        """Say whether a subclass has its own version of one of these methods."""
+        homes = (getattr(getattr(self, method), "__module__", None) for method in methods)
+        return not all(str(home).startswith("tfmgpu.data.") for home in homes)
+
+    @contextmanager
+    def _working(self, tmp_dir: str | None) -> Iterator[_Work]:
+        self._work = _Work(tmp_dir)
+        try:
+            yield self._work
+        finally:
+            self._work = None
+
+    def _vocab_type(self) -> str:
+        kind = self.options.get("vocab_type", self.vocab_type)
+        if kind not in _VOCAB_TYPES:
+            raise unknown_name("vocab_type", kind, _VOCAB_TYPES)
+        return kind
+
+    def _t2t_size(self) -> int:
+        return self.options.get("vocab_size", self.approx_vocab_size) or _T2T_SIZE
+
+    def _vocab_path(self, data_dir: PathLike) -> Path | None:
+        """Return the file that holds the vocabulary, or None if it is ours to learn and store."""
+        kind = self._vocab_type()
+        if kind == "character":
+            return None
+        path = Path(data_dir, self.vocab_filename or self.t2t_vocab_filename()).expanduser()
+        if kind == "subword":
+            return path if self.vocab_filename and path.exists() else None
+        return path if kind != "token" or self.vocab_filename or path.exists() else None
+
+    def _vocabulary_in(
+        self, path: Path, data_dir: str, tmp_dir: PathLike | None, learn: bool
+    ) -> Vocabulary:
+        kind = self._vocab_type()
+        if kind != "subwords" or self.vocab_filename:
+            self._refuse_vocabulary_flags(str(path), "vocab_size")
+        if kind == "token":
+            return read_tokens(path, self.oov_token or UNKNOWN_TOKEN)
+        if kind == "tokens":
+            return ListedVocabulary.read(path, self.oov_token)
+        if path.exists() or not learn:
+            return T2TSubwordVocabulary.read(path)
+        make_folder(data_dir)
+        with seeded():
+            return T2TSubwordVocabulary.read_or_learn(
+                path,
+                self.generate_text_for_vocab(data_dir, str(make_folder(tmp_dir or data_dir))),
+                self._t2t_size(),
+                reserved=tuple(self.additional_reserved_tokens),
+                max_length=self.max_subtoken_length,
+            )
+
+    def _learn(self, work: _Work, data_dir: str, force_get: bool) -> Vocabulary:
+        if force_get or not work.tmp_dir:
+            raise Error(
+                f"The problem {self.name} has no vocabulary yet. Encode with "
+                "get_or_create_vocab(data_dir, tmp_dir), or give yours in feature_encoders."
+            )
+        with seeded():
+            texts = self.generate_text_for_vocab(data_dir, work.tmp_dir)
+            work.learnt = self._learning(data_dir, work.tmp_dir).learn(texts)
+        return work.learnt
+
+    def _recipe(self, data_dir: str, tmp_dir: str) -> VocabularyRecipe:
+        """Say how the data that is being made comes by its vocabularies."""
+        if self._overrides("generate_encoded_samples"):  # Its vocabulary must exist by now.
+            return VocabularyRecipe(given=self._as_given(self._declared_vocabularies(data_dir)))
+        if self._given_vocabularies:
+            return VocabularyRecipe(given=self._given_vocabularies)
+        if other := self.use_vocab_from_other_problem:
+            self._refuse_vocabulary_flags(f"the problem {other.name}", "vocab_size", "vocab_type")
+        elif self._vocab_type() == "character":
+            self._refuse_vocabulary_flags("the bytes of UTF-8", "vocab_size")
+        elif not self._vocab_path(data_dir) and not self._overrides(
+            "feature_encoders", "get_or_create_vocab"
+        ):
+            return self._learning(data_dir, tmp_dir)
+        try:
+            encoders = self._declared_vocabularies(data_dir)
+        except (Error, OSError):  # As in tensor2tensor, feature_encoders only reads.
+            self.get_or_create_vocab(data_dir, tmp_dir)
+            encoders = self._declared_vocabularies(data_dir)
+        return VocabularyRecipe(given=encoders)
+
+    def _learning(self, data_dir: str, tmp_dir: str) -> VocabularyRecipe:
+        has_text = self._has_own_text()
+        return VocabularyRecipe(
+            kind=self._vocab_type(),
+            size=self.options.get("vocab_size", self.approx_vocab_size),
+            reserved=tuple(self.additional_reserved_tokens),
+            unknown=self.oov_token or UNKNOWN_TOKEN,
+            max_samples=self.max_samples_for_vocab,
+            own_text=lambda: self.generate_text_for_vocab(data_dir, tmp_dir) if has_text else None,
+        )
+
+    def _has_own_text(self) -> bool:
+        return self._overrides("generate_text_for_vocab")
+
+    def _declared_vocabularies(self, data_dir: str) -> dict[str, Vocabulary]:
+        encoders = self.feature_encoders(data_dir)
+        if not (isinstance(encoders, Mapping) and all(side in encoders for side in SIDES)):
+            raise Error(
+                f"feature_encoders of {self.name} returned {encoders!r:.200}. Make it return "
+                '{"inputs": encoder, "targets": encoder}.'
+            )
+        return {side: as_vocabulary(encoders[side], self.name, side, data_dir) for side in SIDES}
+
+    def _vocabularies_of(self, shards: T2TShards) -> dict[str, Vocabulary]:
+        """Return the vocabularies that tensor2tensor wrote these shards with."""
+        folder, kind = str(shards.folder), self._vocab_type()
+        path = shards.folder / (self.vocab_filename or self.t2t_vocab_filename())
+        if kind == "character" or self._overrides("feature_encoders", "get_or_create_vocab"):
+            try:
+                return self._as_given(self._declared_vocabularies(folder))
+            except (Error, OSError):
+                if path.exists() or self.vocab_filename != self.t2t_vocab_filename():
+                    raise
+        elif kind in ("token", "tokens") and path.exists():
+            return self._as_given(dict.fromkeys(SIDES, ListedVocabulary.read(path, self.oov_token)))
+        elif path.exists():
+            return self._as_given(dict.fromkeys(SIDES, T2TSubwordVocabulary.read(path)))
+        return self._as_given({side: shards.find_vocabulary(side) for side in SIDES})
+
+    def _as_given(self, encoders: dict[str, Vocabulary]) -> dict[str, Vocabulary]:
+        """Pass on the vocabularies of ready-made ids, which no other can replace."""
+        given = self._given_vocabularies
+        if given and given != encoders:
+            raise Error(
+                f"The data of {self.name} is already ids, from another vocabulary than the run's. "
+                "Fine-tune on text, or on data that was made with the run's vocabulary."
+            )
+        return encoders
+
+    def _refuse_vocabulary_flags(self, origin: str, *flags: str) -> None:
+        for flag in flags:
+            if flag in self.options:
+                raise Error(
+                    f"The problem {self.name} takes its vocabulary from {origin}, so it cannot "
+                    f"use --{flag}. Leave the flag out."
+                )
