@@ -36,7 +36,9 @@ _HOMES = {
     "export": "training.export",
     "load": "training.runs",
     "train": "training.trainer",
+    "report": "training.report",
     "verify": "diagnose",
+    "doctor": "diagnose",
 }
 __all__ = [*_MODULES, *_HOMES]
 

@@ -1,7 +1,9 @@
 """The `tfmgpu` logger: notices for the user, shown on standard error by default."""
 
+import contextlib
 import logging
 import sys
+from collections.abc import Iterator
 
 
 class _DefaultHandler(logging.Handler):
@@ -16,3 +18,14 @@ class _DefaultHandler(logging.Handler):
 log = logging.getLogger("tfmgpu")
 log.setLevel(logging.INFO)
 log.addHandler(_DefaultHandler())
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hide all but errors."""
+    level = log.level
+    log.setLevel(max(level, logging.ERROR))
+    try:
+        yield
+    finally:
+        log.setLevel(level)

@@ -12,7 +12,7 @@ import tfmgpu
 from tests.training.runs import TINY, toy_flags, write_corpus
 from tfmgpu.training.folder import RunFolder
 from tfmgpu.training.options import TrainOptions
-from tfmgpu.training.plan import trial_plan
+from tfmgpu.training.planning import trial_plan
 
 STEPS = {
     "train_steps": 30,

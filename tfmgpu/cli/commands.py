@@ -38,9 +38,9 @@ def train(
 
     if options and options.dry_run:
         estimate = dry_run(options)
-        output.show(estimate.as_dict(), lambda _: [str(estimate)])
+        output.show_once(estimate.as_dict(), lambda _: [str(estimate)])
     else:
-        output.show(train_in_folder(options or TrainOptions()), text.training)
+        output.show_once(train_in_folder(options or TrainOptions()), text.training)
 
 
 @app.command
@@ -61,6 +61,18 @@ def verify(
     result = verify_training(options or TrainOptions(), steps)
     output.show(result.as_dict(), lambda _: [str(result)])
     return int(not result.ok)
+
+
+@app.command
+def doctor(
+    *, options: Annotated[TrainOptions | None, _FLAT] = None, output: _Output = _PLAIN
+) -> None:
+    """Measure why N devices are not N times faster, and what would help. Takes train's flags."""
+    output.start_tensorflow()
+    from tfmgpu.diagnose.from_flags import examine_training
+
+    diagnosis = examine_training(options or TrainOptions())
+    output.show_once(diagnosis.as_dict(), lambda _: [str(diagnosis)])
 
 
 @app.command
@@ -153,6 +165,27 @@ def export(
         usr_dir=usr_dir,
     )
     output.show(result, text.export)
+
+
+@app.command
+def report(
+    *runs: str,
+    output_dir: list[str] | None = None,
+    to_file: str | None = None,
+    output: _Output = _PLAIN,
+) -> None:
+    """Write one HTML page on a run, or comparing several.
+
+    Args:
+        runs: The runs' folders.
+        output_dir: The same, as a flag.
+        to_file: Where the page goes. The default is report.html in the first run.
+    """
+    output.start_tensorflow(gpus=False)
+    from tfmgpu.training.report import report as write_report
+
+    page = write_report(*(output_dir or ()), *runs, to_file=to_file)
+    output.show({"report": str(page)}, lambda _: [f"Wrote {page}."])
 
 
 @app.command

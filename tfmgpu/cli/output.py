@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from tfmgpu.cluster import find_cluster
 from tfmgpu.log import log
 
 
@@ -42,3 +43,9 @@ class Output:
     def show(self, result: dict[str, Any], as_text: Callable[[Any], Iterable[str]]) -> None:
         """Print a command's result on standard output."""
         print(json.dumps(result) if self.json else "\n".join(as_text(result)))
+
+    def show_once(self, result: dict[str, Any], as_text: Callable[[Any], Iterable[str]]) -> None:
+        """Print a result that all workers of a cluster have, on the chief alone."""
+        cluster = find_cluster()
+        if cluster is None or cluster.is_chief:
+            self.show(result, as_text)

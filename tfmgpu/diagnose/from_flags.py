@@ -1,22 +1,55 @@
 """Diagnoses of the training that the trainer's flags describe."""
 
+import dataclasses
+
 import keras
 
+from tfmgpu.cluster import find_cluster
+from tfmgpu.diagnose.diagnosis import Diagnosis
+from tfmgpu.diagnose.examination import examine
 from tfmgpu.diagnose.verification import Verification, verify
-from tfmgpu.errors import require_int
+from tfmgpu.errors import Error, require_int
+from tfmgpu.models.objectives import objective_for
 from tfmgpu.training.options import TrainOptions
-from tfmgpu.training.plan import trial_plan
+from tfmgpu.training.planning import trial_plan
+from tfmgpu.training.strategies import periodic_defaults
 
 
 def verify_training(options: TrainOptions, steps: int) -> Verification:
     """Verify the model, data and strategy that `train` would use. Nothing is saved."""
     require_int("--steps", steps)
+    if find_cluster():
+        raise Error("verify runs in one process. Start it outside the cluster job.")
     with trial_plan(options) as plan:
         # `verify` can switch off Keras's own random layers, but not a model's own dropout.
-        for name, value in plan.hparams.values().items():
-            if "dropout" in name and isinstance(value, float):
-                plan.hparams.set_hparam(name, 0.0)
-        plan.hparams.precision = "float32"
+        values = plan.record.hparams
+        rates = [name for name in values if "dropout" in name and isinstance(values[name], float)]
+        plan = plan.changed(precision="float32", **dict.fromkeys(rates, 0.0))
         keras.utils.set_random_seed(plan.record.random_seed)
         strategy = plan.make_strategy()
         return verify(plan.build_model, plan.batches(), steps=steps, strategy=strategy)
+
+
+def examine_training(options: TrainOptions) -> Diagnosis:
+    """Time the model, data and devices that `train` would use. Nothing is saved."""
+    with trial_plan(options) as plan:
+        record, unit = plan.record, objective_for(plan.record.kind).unit
+        is_split, is_periodic = record.strategy == "layer_split", record.strategy == "periodic"
+        periodic = record.strategy_options if is_periodic else periodic_defaults()
+        diagnosis = examine(
+            plan.build_model,
+            plan.batches(),
+            plan.devices,
+            shares=1 if is_split else len(plan.devices),
+            count=lambda batch: int(plan.problem.count(batch)[unit]),
+            split=plan.make_strategy() if is_split else None,
+            gradient_dtype=record.strategy_options.get("gradient_dtype"),
+            periodic=periodic,
+        )
+    frequency = periodic.get("averaging_frequency", "auto")
+    return dataclasses.replace(
+        diagnosis,
+        unit=unit,
+        strategy=record.strategy,
+        averaging_frequency=None if frequency == "auto" else frequency,
+    )

@@ -101,7 +101,10 @@ def compile_model(
     objective, on_gpu = objective_for(kind), "GPU" in _devices()[0].upper()
     whole_step = objective.compiles_whole_step(hparams, resolve_precision(hparams), on_gpu)
     model.step_hints = StepHints(
-        jit_compile=whole_step, rows_per_pass=rows_per_pass, report_gradient_norm=True
+        jit_compile=whole_step,
+        rows_per_pass=rows_per_pass,
+        report_gradient_norm=True,
+        varying_shapes=objective.varies_in_shape(hparams),
     )
     if not model.compiled:
         # Under a strategy the hint decides, and only for training, whose shapes are fixed.

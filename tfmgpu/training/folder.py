@@ -38,15 +38,16 @@ class Record:
     hparams: dict[str, Any]
     spec: dict[str, Any]
     random_seed: int
-    train_steps: int
-    steps_per_epoch: float
-    global_batch_size: int
-    cadence: dict[str, int]
+    train_steps: int = 1
+    steps_per_epoch: float = 1.0
+    global_batch_size: int = 1
+    cadence: dict[str, int] = field(default_factory=dict)
     strategy: str
     strategy_options: dict[str, Any]
     init_from: str | None
     usr_dir: str | None  # Only ever quoted in messages, never imported.
     versions: dict[str, str]
+    hardware: dict[str, Any] = field(default_factory=dict)  # Of the latest training.
     assets: dict[str, Any] = field(default_factory=dict)  # From `Problem.save_assets`.
 
     def typed_spec(self) -> Any:
@@ -87,6 +88,9 @@ class RunFolder:
         self.record_file = self.path / "run.json"
         self.model_file = self.path / "model.keras"
         self._average_file = self.path / "average.json"
+        self._samples_file = self.path / "samples.json"
+        self.report_file = self.path / "report.html"
+        self.events_dir = self.path / "tensorboard"
         self.metrics_file = self.path / "metrics.jsonl"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
@@ -145,6 +149,14 @@ class RunFolder:
             self._write_model(twin)
         if averaged_steps:
             files.write_json(self._average_file, {"steps": list(averaged_steps)}, FORMAT_VERSION)
+
+    def write_samples(self, step: int, samples: dict[str, Any]) -> None:
+        """Keep what the best weights make of the dev data, so that a report needs no model."""
+        files.write_json(self._samples_file, {"step": step, **samples}, FORMAT_VERSION)
+
+    def read_samples(self) -> dict[str, Any]:
+        exists = self._samples_file.exists()
+        return files.read_json(self._samples_file, FORMAT_VERSION) if exists else {}
 
     def averaged_steps(self) -> list[int]:
         """Return the steps that `model.keras` is the mean of; none if it is no mean."""

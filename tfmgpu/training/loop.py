@@ -1,11 +1,10 @@
 """The training loop: the step that `model.fit` uses, with logs, evaluation and checkpoints."""
 
+import collections
 import contextlib
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -13,6 +12,7 @@ import tensorflow as tf
 
 from tfmgpu.data import Problem
 from tfmgpu.devices import memory
+from tfmgpu.distribute import join_cluster
 from tfmgpu.errors import Error
 from tfmgpu.log import log
 from tfmgpu.models.objectives import objective_for
@@ -23,10 +23,16 @@ from tfmgpu.training.options import KEEP_CHECKPOINTS, Cadence
 from tfmgpu.training.plan import Plan
 from tfmgpu.training.progress import ProgressDisplay, describe_dev
 from tfmgpu.training.runs import Run
+from tfmgpu.training.signals import deferred_signals
+from tfmgpu.training.watch import Watch
 
 
 class Loop:
-    """Trains a built model from `position` to the plan's last step."""
+    """Trains a built model from `position` to the plan's last step.
+
+    In a cluster every worker runs one, and they take each decision together. The chief alone
+    writes checkpoints.
+    """
 
     def __init__(
         self,
@@ -37,6 +43,7 @@ class Loop:
         callbacks: Sequence[keras.callbacks.Callback],
     ) -> None:
         self.trained, self.model, self.plan, self.folder = trained, trained.model, plan, folder
+        self.team = join_cluster()
         self.unit = objective_for(plan.record.kind).unit
         self.position, self.last_step = position, plan.record.train_steps
         cadence = Cadence(**plan.record.cadence)
@@ -54,91 +61,124 @@ class Loop:
         self.logs: dict[str, Any] = {}  # Keras's running means, since its metrics were reset.
         self.steps_in_logs = 0
         self.means: dict[str, float] = {}  # Since the line of the log before the latest step.
+        self.samples: dict[str, Any] = {}  # What the best weights so far make of the dev data.
 
-    def run(self, batches: tf.data.Dataset, seconds: float) -> None:
+    def run(self, batches: tf.data.Dataset, seconds: float, profile: bool = False) -> None:
         """Train until there is a reason to stop, which the passing of `seconds` is too."""
         position = self.position
         self.began = time.monotonic() - position.wall_s
-        deadline = time.monotonic() + seconds
+        self.deadline = time.monotonic() + seconds
         self.metrics = MetricsLog(self.folder.metrics_file, position.step, position.wall_s)
-        with contextlib.closing(self.metrics):
-            if reason := self._reason_to_stop(math.inf):
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.metrics.close)
+            if reason := self._finished():
                 log.info(f"Nothing to do at step {position.step:,}: {reason}.")
                 return
-            with (
-                _deferred_signals() as signals,
-                ProgressDisplay(position.step, self.last_step, self.unit) as bar,
-            ):
-                self._train(batches, deadline, signals, bar)
+            self.signals = stack.enter_context(deferred_signals())
+            self.display = stack.enter_context(
+                ProgressDisplay(position.step, self.last_step, self.unit)
+            )
+            batches, self.next_counts = _counted(batches, self.plan.problem)
+            self.watch = Watch(
+                iter(self._feed(batches)),
+                self.model,
+                self.folder.events_dir / "train" if profile and self.team.is_chief else None,
+            )
+            stack.callback(self.watch.close)
+            self._train()
 
-    def _train(
-        self,
-        batches: tf.data.Dataset,
-        deadline: float,
-        signals: list[int],
-        display: ProgressDisplay,
-    ) -> None:
-        position, strategy = self.position, self.model.distribute_strategy
-        batches, next_counts = _counted(batches, self.plan.problem)
-        iterator = iter(strategy.experimental_distribute_dataset(batches))
+    def _feed(self, batches: tf.data.Dataset) -> Any:
+        strategy = self.model.distribute_strategy
+        if self.team.size > 1:
+            return strategy.distribute_own_rows(batches)
+        return strategy._feed(batches, prefetched=True)
+
+    def _train(self) -> None:
+        position = self.position
         self.model.make_train_function()
         self.model.stop_training = False
         self.callbacks.on_train_begin()
         self.callbacks.on_epoch_begin(position.step // self.eval_every)
         while True:
-            self._step(iterator, next_counts, display)
-            step, reason = position.step, self._reason_to_stop(deadline)
+            self._steps()
+            step, (reason, interruption) = position.step, self._agree_on_stopping()
             if step % self.log_every == 0 or reason:
                 self._log_training()
             if step % self.eval_every == 0 or reason:
                 self._evaluate()
-                reason = reason or self._reason_to_stop(math.inf)
+                reason, interruption = self._agree_on_stopping()
                 if not reason:
                     self.callbacks.on_epoch_begin(step // self.eval_every)
-            interrupted = bool(signals)
-            if step % self.save_every == 0 or step == position.best_step or reason or interrupted:
+            if step % self.save_every == 0 or step == position.best_step or reason or interruption:
                 self._save()
-            if interrupted:
+            if interruption:
+                self.team.gather(None)  # Nobody leaves before the chief has saved.
                 log.warning(f"Interrupted. Saved step {step:,}; the same command goes on from it.")
+                self.signals.append(interruption)  # Another worker may have got it.
                 return
             if reason:
                 log.info(f"Stopped at step {step:,}: {reason}.")
                 self.callbacks.on_train_end(self.means)
                 return
 
-    def _step(
-        self, iterator: Any, next_counts: Callable[[], Any], display: ProgressDisplay
-    ) -> None:
+    def _steps(self) -> None:
+        """Take a step; or in a cluster, all that need no word from the other workers."""
         position, started = self.position, time.monotonic()
-        batch = position.step % self.eval_every
-        self.callbacks.on_train_batch_begin(batch)
-        self.logs = self.model.train_function(iterator)
-        self.steps_in_logs += 1
-        position.step += 1
-        position.epoch += 1 / self.plan.record.steps_per_epoch
-        loss = float(self.logs["loss"])
+        counts: collections.Counter[str] = collections.Counter()
+        while True:
+            batch = position.step % self.eval_every
+            self.callbacks.on_train_batch_begin(batch)
+            self.logs = self.watch.step()
+            self.steps_in_logs += 1
+            position.step += 1
+            position.epoch += 1 / self.plan.record.steps_per_epoch
+            counts.update({name: int(count) for name, count in self.next_counts().items()})
+            self.callbacks.on_train_batch_end(batch, self.logs)
+            if self._must_meet():
+                break
+        reports = self.team.gather([float(self.logs["loss"]), counts])
+        loss = sum(own_loss for own_loss, _ in reports) / len(reports)
         if not math.isfinite(loss):
             raise self._diverged(f"The loss is {loss}")
-        counts = {name: int(count) for name, count in next_counts().items()}
-        position.totals = {name: position.totals.get(name, 0) + n for name, n in counts.items()}
-        self.callbacks.on_train_batch_end(batch, self.logs)
-        display.count(position.step, counts[self.unit], time.monotonic() - started)
-        if display.due(position.step):
-            display.show(position.step, loss)
+        done = {name: sum(own[name] for _, own in reports) for name in counts}
+        position.totals = {name: position.totals.get(name, 0) + n for name, n in done.items()}
+        self.display.count(position.step, done[self.unit], time.monotonic() - started)
+        if self.display.due(position.step):
+            self.display.show(position.step, loss)
 
-    def _reason_to_stop(self, deadline: float) -> str | None:
-        patience = self.patience
+    def _must_meet(self) -> bool:
+        # Between two averagings, meeting would make the faster worker wait at every step.
+        step, periods = self.position.step, (self.log_every, self.eval_every, self.save_every)
+        strategy = self.model.distribute_strategy
+        return (
+            self.team.size == 1
+            or not (hasattr(strategy, "_averaging") and strategy._averaging(self.model).in_round)
+            or step >= self.last_step
+            or any(step % period == 0 for period in periods)
+        )
+
+    def _finished(self) -> str | None:
         if self.position.step >= self.last_step:
             return "the run is complete; a higher --train_steps goes on"
-        if patience and self.position.evaluations_since_best >= patience:
-            return f"the dev loss has not improved within --patience={patience} evaluations"
-        if time.monotonic() >= deadline:
-            return "--max_time has passed; the same command goes on"
-        return "a callback asked to stop" if getattr(self.model, "stop_training", False) else None
+        if self.patience and self.position.evaluations_since_best >= self.patience:
+            return f"the dev loss has not improved within --patience={self.patience} evaluations"
+        return None
+
+    def _agree_on_stopping(self) -> tuple[str | None, int | None]:
+        """Return a reason to stop and the number of a signal, if any worker has one."""
+        reason = self._finished()
+        if time.monotonic() >= self.deadline:
+            reason = reason or "--max_time has passed; the same command goes on"
+        if self.model.stop_training:
+            reason = reason or "a callback asked to stop"
+        reasons, signals = zip(*self.team.gather([reason, sum(self.signals[:1])]), strict=True)
+        return next(filter(None, reasons), None), next(filter(None, signals), None)
 
     def _collect_logs(self) -> None:
         """Move Keras's running means into the position, where evaluation cannot reset them."""
         sums, steps = self.position.unlogged_sums, self.steps_in_logs
+        if steps:
+            self.model.distribute_strategy.combine_metrics(self.model)
         for name, mean in self.model.get_metrics_result().items() if steps else ():
             sums[name] = sums.get(name, 0.0) + float(mean) * steps
         self.position.unlogged_steps += steps
@@ -161,7 +201,7 @@ class Loop:
             epoch=round(position.epoch, 6),
             learning_rate=float(self.model.optimizer.learning_rate),
             gradient_norm=norm if math.isfinite(norm) else None,
-            devices=len(self.plan.devices),
+            devices=len(self.plan.devices) * self.team.size,
             **position.totals,
             **{f"peak_bytes_gpu_{d.rpartition(':')[2]}": n for d, n in self._peaks().items()},
         )
@@ -170,7 +210,7 @@ class Loop:
         position, plan, dev = self.position, self.plan, {}
         self._collect_logs()
         if plan.problem.has_split("eval", plan.data_dir):
-            dev = self.trained._dev_scores(plan.problem, plan.data_dir)
+            dev = self.team.gather(self.trained._dev_scores(plan.problem, plan.data_dir))[0]
             self.model.reset_metrics()
             if not math.isfinite(dev["loss"]):
                 raise self._diverged(f"The dev loss is {dev['loss']}")
@@ -178,6 +218,7 @@ class Loop:
             if position.best_loss is None or dev["loss"] < position.best_loss:
                 position.best_step, position.best_loss = position.step, dev["loss"]
                 position.evaluations_since_best = 0
+                self.samples = self.trained._dev_samples(plan.problem, plan.data_dir)
             self._write("dev", **dev)
             log.info(
                 f"step {position.step:,}  {describe_dev(dev)}"
@@ -198,6 +239,10 @@ class Loop:
         checkpoint = Checkpoint.of(self.model, position)
         if not checkpoint.is_finite():
             raise self._diverged("The weights are not finite")
+        if not self.team.is_chief:
+            return
+        if position.best_step == position.step:
+            self.folder.write_samples(position.step, self.samples)
         self.folder.checkpoints.write(checkpoint)
         if position.best_step in (None, position.step):
             self.folder.publish(checkpoint, self.plan.record)
@@ -233,30 +278,3 @@ def _counted(
         return batch
 
     return batches.map(note), queue.dequeue
-
-
-@contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Hold back a first Ctrl-C or SIGTERM until the block ends; a second acts at once."""
-    received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.getsignal(number) for number in numbers if on_main_thread}
-    handlers = {n: h for n, h in handlers.items() if h not in (None, signal.SIG_IGN)}
-
-    def restore() -> None:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
-    def note(number: int, frame: object) -> None:
-        received.append(number)
-        restore()
-
-    for number in handlers:
-        signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        restore()
-    if received:
-        signal.raise_signal(received[0])

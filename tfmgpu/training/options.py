@@ -16,6 +16,7 @@ _STRATEGY_OF_FLAG = {
     "micro_batches": "layer_split",
     "recompute": "layer_split",
 }
+_GRADIENT_DTYPES = ("float32", "bfloat16", "float16")
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
@@ -133,7 +134,7 @@ class TrainOptions(Cadence, DeviceOptions, DataOptions):
     hparams_set: str | None = None
     """A registered hparams set. The default suits the model and the corpus."""
     hparams: str | None = None
-    """Changes to the set, such as batch_size=1024,label_smoothing=0."""
+    """Changes to the set, such as batch_size=1024,label_smoothing=0. batch_size may be auto."""
     init_from: str | None = None
     """A run whose vocabulary and weights to start from."""
     train_steps: int | None = None
@@ -145,13 +146,17 @@ class TrainOptions(Cadence, DeviceOptions, DataOptions):
     random_seed: int | None = None
     """Seeds the weights, dropout and the order of the data. The default is 0."""
     strategy: str | None = None
-    """auto (the default), mirrored, periodic or layer_split."""
+    """mirrored, periodic or layer_split. The default, auto, splits only what does not fit."""
     averaging_frequency: str | None = None
     """For periodic: the steps between averagings, or auto."""
+    gradient_dtype: str | None = None
+    """bfloat16 or float16 halves the traffic between devices, and rounds what is sent."""
     micro_batches: int | None = None
     """For layer_split: cut each batch into so many pieces, so that stages work at once."""
     recompute: bool | None = None
     """For layer_split: compute activations again in the backward pass, to save memory."""
+    profile: bool = False
+    """Record a few steps for TensorBoard's profiler."""
     reuse_data: bool = False
     """Take the data in --data_dir as it is, without reading the corpus to see if it changed."""
     dry_run: bool = False
@@ -198,6 +203,11 @@ class TrainOptions(Cadence, DeviceOptions, DataOptions):
             if not text.isdecimal() or not int(text):
                 raise Error(f"--averaging_frequency takes auto or steps from 1 up; got {text!r}.")
             keywords["averaging_frequency"] = int(text)
+        if self.gradient_dtype not in (None, *_GRADIENT_DTYPES):
+            raise unknown_name("--gradient_dtype", self.gradient_dtype, _GRADIENT_DTYPES)
+        if self.gradient_dtype:
+            is_full = self.gradient_dtype == "float32"
+            keywords["gradient_dtype"] = None if is_full else self.gradient_dtype
         return name, keywords
 
 

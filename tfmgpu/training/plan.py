@@ -1,15 +1,7 @@
-"""Settles what to train, from the flags, an earlier run in the folder, and the defaults.
+"""Everything about one training, once it is settled."""
 
-For each setting a flag comes first, then the run being resumed or started from, then the
-default of the problem or model.
-"""
-
-import contextlib
 import dataclasses
-import json
-import math
-import tempfile
-from collections.abc import Iterator
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,49 +9,82 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmgpu import registry
 from tfmgpu.data import Problem
-from tfmgpu.devices import configure_from_flags
-from tfmgpu.errors import Error
-from tfmgpu.files import explaining_os_errors
+from tfmgpu.distribute import MemoryEstimate, batches, join_cluster, worker_rows
+from tfmgpu.distribute.split.estimate import estimate_for
 from tfmgpu.hparams import HParams
-from tfmgpu.log import log
+from tfmgpu.log import quietly
 from tfmgpu.models import build
-from tfmgpu.models.common_hparams import Recipe
-from tfmgpu.models.objectives import objective_for
-from tfmgpu.training import changes
-from tfmgpu.training.checkpoints import Position
-from tfmgpu.training.folder import Record, RunFolder
-from tfmgpu.training.options import Cadence, CorpusOptions, DataOptions, DeviceOptions, TrainOptions
-from tfmgpu.training.runs import run_class
-from tfmgpu.training.strategies import count_replicas, make_strategy
-from tfmgpu.version import __version__
+from tfmgpu.training.folder import Record
+from tfmgpu.training.strategies import count_replicas, make_local_strategy, make_strategy
 
 
 @dataclass
 class Plan:
-    """A problem whose data is ready, and everything about how to train on it."""
+    """A problem whose data is ready, and how to train on it.
+
+    Attributes:
+        devices: This worker's.
+    """
 
     problem: Problem
     data_dir: Path
-    hparams: HParams
     record: Record
     devices: list[str]
 
+    @functools.cached_property
+    def hparams(self) -> HParams:
+        return HParams(**self.record.hparams)
+
     @property
     def replicas(self) -> int:
-        """The copies of the model, each of which takes `batch_size`."""
+        """The copies of the model on all hosts, each of which takes `batch_size`."""
         return count_replicas(self.record.strategy, self.devices)
+
+    @functools.cached_property
+    def estimate(self) -> MemoryEstimate:
+        """The memory needed, from a model on the host, since it may not fit on the devices."""
+        strategy = self.make_local_strategy()
+        with tf.device("CPU:0"):
+            return estimate_for(strategy, self.build_model(), self.device_batch(), replicas=1)
+
+    def changed(self, strategy: str | None = None, **hparams: Any) -> "Plan":
+        """Return the plan with another strategy or other hparams, and what follows from them."""
+        record = dataclasses.replace(
+            self.record,
+            strategy=strategy or self.record.strategy,
+            hparams=self.record.hparams | hparams,
+        )
+        plan = dataclasses.replace(self, record=record)
+        record.steps_per_epoch = self.problem.steps_per_epoch(
+            self.data_dir, plan.hparams, num_replicas=plan.replicas
+        )
+        at_once = plan.hparams.batch_size * plan.replicas
+        record.global_batch_size = plan.hparams.global_batch_size or at_once
+        return plan
 
     def make_strategy(self) -> Any:
         return make_strategy(self.record.strategy, self.devices, self.record.strategy_options)
 
+    def make_local_strategy(self) -> Any:
+        """Return a synchronous strategy that needs as much memory, on this worker alone."""
+        if self.record.strategy == "layer_split":
+            return self.make_strategy()
+        return make_local_strategy("mirrored", self.devices, {})
+
     def build_model(self) -> keras.Model:
-        name, steps = self.record.model, self.record.train_steps
-        return build.build_model(name, self.problem, self.hparams, self.data_dir, train_steps=steps)
+        """Return a new compiled model, in the current scope."""
+        model, record = self.record.make_model(), self.record
+        accumulates = record.global_batch_size > self.hparams.batch_size * self.replicas
+        rows = self.problem.rows_per_device(self.data_dir, self.hparams) if accumulates else None
+        build.compile_model(model, record.kind, self.hparams, record.course(), rows)
+        return model
 
     def batches(self, start_step: int = 0) -> tf.data.Dataset:
-        """Return the training batches."""
+        """Return this worker's rows of the training batches."""
+        team, part = join_cluster(), {}
+        if team.size > 1:
+            part["share"] = lambda rows: worker_rows(rows, team.rank, team.size, len(self.devices))
         return self.problem.dataset(
             "train",
             self.data_dir,
@@ -67,182 +92,13 @@ class Plan:
             num_replicas=self.replicas,
             start_step=start_step,
             seed=self.record.random_seed,
+            **part,
         )
 
-
-def choose_problem(options: DataOptions, earlier: Record | None = None) -> Problem:
-    """Return the configured problem, having imported the user's code."""
-    if options.usr_dir is not None:
-        registry.import_usr_dir(options.usr_dir)
-    given = options.given(CorpusOptions)
-    if earlier and options.problem in (None, earlier.problem):
-        earlier.require_registered("problem")
-        return registry.problem(earlier.problem).configure(**(earlier.problem_options | given))
-    if options.problem is None:
-        raise Error(f"--problem is missing. Choose from: {', '.join(registry.list_problems())}.")
-    return registry.problem(options.problem).configure(**given)
-
-
-def make_plan(options: TrainOptions, folder: RunFolder, devices: list[str]) -> Plan:
-    """Check the flags, generate missing data and settle the rest. Leaves the record unwritten."""
-    earlier = folder.read_record() if folder.has_begun() else None
-    problem = choose_problem(options, earlier)
-    parent = RunFolder(options.init_from) if options.init_from and not earlier else None
-    inherited = earlier or (parent.read_record() if parent else None)
-    objective = objective_for(problem.kind)
-    if inherited and inherited.kind != problem.kind:
-        flag = "--init_from" if parent else "--output_dir"
-        raise Error(
-            f"The run in {flag} is on {inherited.kind}, and the problem {problem.name} has "
-            f"{problem.kind}. Choose another {flag}."
-        )
-    if parent or (earlier and earlier.init_from):
-        run_class(problem.kind)._hand_down(parent or folder, problem)
-    model = _choose_model(options, problem, inherited)
-    seed = _first(options.random_seed, earlier and earlier.random_seed, 0)
-
-    # Settled once before the data too, so that a mistake costs no wait.
-    hparams_set, hparams = _choose_hparams(options, model, problem.kind, inherited)
-    if earlier:
-        names = {"problem": problem.name, "model": model, "random_seed": seed}
-        changes.check_resume(earlier, names, hparams)
-    elif inherited:
-        changes.check_fine_tuning(inherited, model, hparams)
-
-    data_dir = folder.path / (earlier.data_dir if earlier else "data")
-    data_dir = Path(options.data_dir).expanduser() if options.data_dir else data_dir
-    data = _ready_data(options, problem, data_dir, earlier)
-    recipe = objective.recipe(model, problem, data_dir)
-    is_free = not (inherited or options.hparams_set or isinstance(options.hparams, HParams))
-    if is_free and (recipe.hparams_set or recipe.overrides):
-        hparams_set, hparams = _choose_hparams(options, model, problem.kind, None, recipe)
-        chosen = ",".join(f"{name}={hparams.get(name)}" for name in recipe.overrides)
-        log.info(
-            f"For {recipe.reason}, chose --hparams_set={hparams_set}"
-            + (f" with {chosen}." if chosen else ".")
-        )
-
-    strategy, strategy_options = _choose_strategy(options, earlier)
-    replicas = count_replicas(strategy, devices)
-    steps_per_epoch = problem.steps_per_epoch(data_dir, hparams, num_replicas=replicas)
-    spec = dataclasses.asdict(objective.spec(problem, data_dir, hparams))
-    cadence = earlier.cadence if earlier else recipe.cadence(steps_per_epoch)
-    record = Record(
-        problem=problem.name,
-        kind=problem.kind,
-        problem_options=problem.options,
-        data_dir=folder.stored_path(data_dir),
-        data_id=data["data_id"],
-        model=model,
-        hparams_set=hparams_set,
-        hparams=hparams.values(),
-        spec=json.loads(json.dumps(spec)),  # As a later reader will find it.
-        random_seed=seed,
-        train_steps=_choose_steps(options, folder, earlier, recipe, steps_per_epoch),
-        steps_per_epoch=steps_per_epoch,
-        global_batch_size=hparams.global_batch_size or hparams.batch_size * replicas,
-        cadence=cadence | options.given(Cadence),
-        strategy=strategy,
-        strategy_options=strategy_options,
-        init_from=earlier.init_from if earlier else _absolute(options.init_from),
-        usr_dir=_first(_absolute(options.usr_dir), inherited and inherited.usr_dir),
-        versions={"tfmgpu": __version__, "tensorflow": tf.__version__, "keras": keras.__version__},
-    )
-    return Plan(problem, data_dir, hparams, record, devices)
-
-
-@contextlib.contextmanager
-def trial_plan(options: TrainOptions) -> Iterator[Plan]:
-    """Yield the plan that training would have, without starting a run."""
-    devices = configure_from_flags(**options.given(DeviceOptions))
-    with explaining_os_errors(), tempfile.TemporaryDirectory() as scratch:
-        folder = RunFolder(options.output_dir or scratch)
-        yield make_plan(options, folder if folder.has_begun() else RunFolder(scratch), devices)
-
-
-def _first(*values: Any) -> Any:
-    return next((value for value in values if value is not None), None)
-
-
-def _absolute(path: str | None) -> str | None:
-    return None if path is None else str(Path(path).expanduser().absolute())
-
-
-def _choose_model(options: TrainOptions, problem: Problem, inherited: Record | None) -> str:
-    if inherited and options.model in (None, inherited.model):
-        inherited.require_registered("model")
-    model = options.model or (inherited.model if inherited else problem.default_model)
-    if model is None:
-        raise Error(f"The problem {problem.name} has no default model. Choose one with --model.")
-    build.require_kind(model, problem.kind)
-    return model
-
-
-def _choose_hparams(
-    options: TrainOptions,
-    model: str,
-    kind: str,
-    inherited: Record | None,
-    recipe: Recipe | None = None,
-) -> tuple[str | None, HParams]:
-    name = options.hparams_set
-    if isinstance(options.hparams, HParams):  # From Python, a whole set.
-        hparams = options.hparams.copy()
-    elif inherited and name is None:
-        name, hparams = inherited.hparams_set, HParams(**inherited.hparams)
-    else:
-        name = name or (recipe and recipe.hparams_set) or _default_set(model, kind)
-        hparams = registry.hparams(name).update(recipe.overrides if recipe else None)
-    objective_for(kind).add_common(hparams).update(options.hparams)
-    build.settle_hparams(model, kind, hparams)
-    return name, hparams
-
-
-def _default_set(model: str, kind: str) -> str:
-    namesake = model if model in registry.list_hparams() else objective_for(kind).basic_set
-    return getattr(registry.model(model), "default_hparams_set", namesake)
-
-
-def _ready_data(
-    options: TrainOptions, problem: Problem, data_dir: Path, earlier: Record | None
-) -> dict[str, Any]:
-    exists = problem.has_split("train", data_dir)
-    lacks_corpus = "train" in problem.data_options and not problem.options
-    only_the_folder = earlier and not (options.problem or options.given(CorpusOptions))
-    if exists and (lacks_corpus or only_the_folder or options.reuse_data):
-        data = problem.summary(data_dir)
-    else:
-        if earlier:
-            problem.keep_data()
-        data = problem.generate_data(data_dir, options.tmp_dir)
-    if earlier and data["data_id"] != earlier.data_id:
-        raise Error(
-            f"The data in {data_dir} is not what this run was trained on. Go back to the first "
-            "data, or fine-tune on the new: train in a new --output_dir with --init_from."
-        )
-    return data
-
-
-def _choose_strategy(options: TrainOptions, earlier: Record | None) -> tuple[str, dict[str, Any]]:
-    name, keywords = options.chosen_strategy()
-    if earlier and name in (None, earlier.strategy):
-        return earlier.strategy, earlier.strategy_options | keywords
-    return "mirrored" if name in (None, "auto") else str(name), keywords
-
-
-def _choose_steps(
-    options: TrainOptions,
-    folder: RunFolder,
-    earlier: Record | None,
-    recipe: Recipe,
-    steps_per_epoch: float,
-) -> int:
-    if options.epochs is not None:
-        # Earlier steps may have had another size. The margin absorbs rounding in their sum.
-        done = folder.checkpoints.latest().position if earlier else Position()
-        return max(1, done.step + math.ceil((options.epochs - done.epoch) * steps_per_epoch - 1e-3))
-    if steps := _first(options.train_steps, earlier and earlier.train_steps):
-        return steps
-    steps = recipe.steps(steps_per_epoch)
-    log.info(f"Chose --train_steps={steps}, which is {steps / steps_per_epoch:,.1f} epochs.")
-    return steps
+    def device_batch(self) -> Any:
+        """Return the first replica's rows of the first batch."""
+        with quietly():  # What is dropped from the data is said once, by `batches`.
+            dataset = self.problem.dataset(
+                "train", self.data_dir, self.hparams, num_replicas=self.replicas
+            )
+        return batches.shard(next(iter(dataset)), 0, self.replicas)

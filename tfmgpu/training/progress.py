@@ -1,6 +1,7 @@
 """Shows how training goes: a bar on a terminal, plain lines in a log."""
 
 import datetime
+import logging
 import time
 from typing import Self
 
@@ -23,15 +24,16 @@ class ProgressDisplay:
     def __init__(self, step: int, last_step: int, unit: str) -> None:
         self._last_step, self._unit = last_step, unit
         console = Console(stderr=True)
+        is_live = console.is_terminal and log.isEnabledFor(logging.INFO)
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=12),
             progress.TextColumn("{task.description}", markup=False),
             console=console,
-            disable=not console.is_terminal,
+            disable=not is_live,
             redirect_stdout=False,
         )
         self._task = self._bar.add_task("compiling the step", total=last_step, completed=step)
-        self._interval = 1.0 if console.is_terminal else 5.0
+        self._interval = 1.0 if is_live else 5.0
         self._start: tuple[float, int] | None = None
         self._shown_at = time.monotonic()
         self._done, self._seconds = 0, 0.0

@@ -3,23 +3,51 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tfmgpu.distribute import LayerSplitStrategy, MirroredStrategy, PeriodicAveragingStrategy
-from tfmgpu.errors import unknown_name
+from tfmgpu import distribute
+from tfmgpu.distribute.strategy import on_this_host
+from tfmgpu.errors import Error, unknown_name
+from tfmgpu.training.options import STRATEGIES
 
-_CLASSES = {
-    "auto": MirroredStrategy,
-    "mirrored": MirroredStrategy,
-    "periodic": PeriodicAveragingStrategy,
-    "layer_split": LayerSplitStrategy,
+# Between hosts the link is what is scarce. docs/benchmarks.md has the effect of these.
+_SLOW_LINK_SETTINGS = {
+    "gradient_dtype": "bfloat16",
+    "average_optimizer_state": False,
+    "outer_learning_rate": 0.9,
+    "outer_momentum": 0.5,
 }
 
 
-def make_strategy(name: str, devices: int | Sequence[str] | None, keywords: dict[str, Any]) -> Any:
-    if name not in _CLASSES:
-        raise unknown_name("--strategy", name, _CLASSES)
-    return _CLASSES[name](devices, **keywords)
+def make_strategy(name: str, devices: Sequence[str], keywords: dict[str, Any]) -> Any:
+    """Return the strategy to train with, over all workers if this is a cluster job."""
+    if distribute.join_cluster().size == 1:
+        return make_local_strategy(name, devices, keywords)
+    if name == "periodic":
+        return distribute.MultiWorkerPeriodicAveragingStrategy(devices, **keywords)
+    return distribute.MultiWorkerMirroredStrategy(devices, **keywords)
+
+
+def make_local_strategy(
+    name: str, devices: int | Sequence[str] | None, keywords: dict[str, Any]
+) -> Any:
+    """Return a strategy on this process's devices alone."""
+    if name not in STRATEGIES:
+        raise unknown_name("--strategy", name, STRATEGIES)
+    classes = {
+        "periodic": distribute.PeriodicAveragingStrategy,
+        "layer_split": distribute.LayerSplitStrategy,
+    }
+    with on_this_host():
+        return classes.get(name, distribute.MirroredStrategy)(devices, **keywords)
+
+
+def periodic_defaults() -> dict[str, Any]:
+    """Return the keywords that `--strategy=periodic` passes, unless flags say otherwise."""
+    return dict(_SLOW_LINK_SETTINGS) if distribute.join_cluster().size > 1 else {}
 
 
 def count_replicas(name: str, devices: Sequence[str]) -> int:
-    """Return how many copies of the model a strategy keeps on these devices."""
-    return 1 if name == "layer_split" else len(devices)
+    """Return how many copies of the model a strategy keeps, if each worker has such devices."""
+    workers = distribute.join_cluster().size
+    if name == "layer_split" and workers > 1:
+        raise Error("--strategy=layer_split works on one host. In a cluster, use mirrored.")
+    return 1 if name == "layer_split" else len(devices) * workers

@@ -1,14 +1,16 @@
 """`train` and `datagen`: from flags to a trained run, or to its data alone."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tfmgpu.devices import configure_from_flags
-from tfmgpu.distribute import LayerSplitStrategy, MemoryEstimate, estimate_memory
+from tfmgpu.devices import configure_from_flags, describe_hardware
+from tfmgpu.distribute import LayerSplitStrategy, MemoryEstimate, join_cluster
 from tfmgpu.errors import Error
 from tfmgpu.files import explaining_os_errors
 from tfmgpu.log import log
@@ -18,8 +20,11 @@ from tfmgpu.training.checkpoints import Checkpoint, Position
 from tfmgpu.training.folder import RunFolder
 from tfmgpu.training.loop import Loop
 from tfmgpu.training.options import DataOptions, DeviceOptions, TrainOptions
-from tfmgpu.training.plan import Plan, choose_problem, make_plan, trial_plan
+from tfmgpu.training.plan import Plan
+from tfmgpu.training.planning import choose_problem, make_plan, trial_plan
+from tfmgpu.training.report import report
 from tfmgpu.training.runs import Run, load, run_class
+from tfmgpu.training.workers import as_worker, on_all_workers_or_none
 
 
 def train(*, callbacks: Sequence[keras.callbacks.Callback] | None = None, **flags: Any) -> Any:
@@ -45,21 +50,24 @@ def train_in_folder(
         raise Error("--output_dir is missing. Name a folder for the run.")
     folder = RunFolder(options.output_dir)
     devices = configure_from_flags(**options.given(DeviceOptions))
-    with explaining_os_errors(), folder.locked():
+    with as_worker() as team, explaining_os_errors(), _own_folder(folder) as own:
         plan = make_plan(options, folder, devices)
-        keras.utils.set_random_seed(plan.record.random_seed)
-        checkpoint = folder.checkpoints.latest() if folder.has_begun() else None
+        with on_all_workers_or_none():
+            checkpoint = folder.checkpoints.latest() if folder.has_begun() else None
         position = checkpoint.position if checkpoint else Position()
-        batches = plan.batches(position.step)
-        model = _set_up(plan, next(iter(batches)))
-        plan.record.assets = plan.problem.save_assets(plan.data_dir, folder.path)
-        run = run_class(plan.record.kind)(folder, plan.record, model)
-        _load_start(run, checkpoint, plan, folder)
+        team.agree({"the step to resume from": position.step})
+        model = _set_up(plan)
+        plan.record.assets = plan.problem.save_assets(plan.data_dir, own.path)
+        run = run_class(plan.record.kind)(own, plan.record, model)
+        _load_start(run, checkpoint, plan, own)
         del checkpoint  # Three times the model's size, in the host's memory.
-        folder.write_record(plan.record)
-        loop = Loop(run, plan, folder, position, callbacks)
-        loop.run(batches, options.seconds())
-    dev = [line for line in loop.metrics.lines if line["split"] == "dev"]
+        own.write_record(plan.record)
+        loop = Loop(run, plan, own, position, callbacks)
+        loop.run(plan.batches(position.step), options.seconds(), options.profile)
+        if team.is_chief:
+            report(folder.path)
+        # The others wait for the chief's files, and take its log for their own.
+        dev = team.gather([line for line in loop.metrics.lines if _is_best(line, position)])[0]
     return {
         "output_dir": str(folder.path),
         "devices": devices,
@@ -67,14 +75,14 @@ def train_in_folder(
         **position.totals,
         "wall_s": round(position.wall_s, 3),
         "best_step": position.best_step,
-        "dev": next((line for line in dev if line["step"] == position.best_step), None),
+        "dev": dev[0] if dev else None,
     }
 
 
 def dry_run(options: TrainOptions) -> MemoryEstimate:
     """Return the memory that training would take on each device."""
     with trial_plan(options) as plan:
-        estimate = _estimate_on_host(plan)
+        estimate = plan.estimate
     share = plan.hparams.global_batch_size / plan.replicas or math.inf
     if largest := int(min(plan.hparams.batch_size, share) * estimate.largest_batch_factor):
         log.info(f"By the estimate, batch_size could be up to about {largest:,}.")
@@ -90,50 +98,72 @@ def generate_data(options: DataOptions) -> dict[str, Any]:
         return {"kind": problem.kind, **problem.generate_data(options.data_dir, options.tmp_dir)}
 
 
-def _set_up(plan: Plan, batch: Any) -> keras.Model:
+@contextlib.contextmanager
+def _own_folder(folder: RunFolder) -> Iterator[RunFolder]:
+    """Yield the run's folder to the chief, locked, and to other workers one that is thrown away."""
+    with contextlib.ExitStack() as stack:
+        with on_all_workers_or_none():
+            if join_cluster().is_chief:
+                stack.enter_context(folder.locked())
+            else:
+                folder = RunFolder(stack.enter_context(tempfile.TemporaryDirectory()))
+        yield folder
+
+
+def _is_best(line: dict[str, Any], position: Position) -> bool:
+    return line["split"] == "dev" and line["step"] == position.best_step
+
+
+def _set_up(plan: Plan) -> keras.Model:
     """Build the model and its optimizer on their devices, and say how it will be trained."""
-    strategy = plan.make_strategy()
+    estimate, strategy = plan.estimate, plan.make_strategy()
+    keras.utils.set_random_seed(plan.record.random_seed)
     try:
         with strategy.scope():
             model = plan.build_model()
             _announce(plan, model)
+        log.info(str(estimate))
         if isinstance(strategy, LayerSplitStrategy):
-            log.info(str(strategy.prepare(model, batch)))
-        else:
-            log.info(str(estimate_memory(model, batch)))
+            strategy.prepare(model, plan.device_batch())
         with strategy.scope():
             model.optimizer.build(model.trainable_variables)
     except Error:
         raise
     except tf.errors.ResourceExhaustedError as error:
         raise Error(
-            f"Out of memory for the weights and the optimizer.\n{_estimate_on_host(plan)}\n"
+            f"Out of memory for the weights and the optimizer.\n{estimate}\n"
             "Try --strategy=layer_split on more GPUs, a smaller model, or optimizer=adafactor."
         ) from error
     return model
-
-
-def _estimate_on_host(plan: Plan) -> MemoryEstimate:
-    """Estimate from a model in the host's memory, since it may not fit on the devices."""
-    strategy = plan.make_strategy()
-    with tf.device("CPU:0"):
-        return estimate_memory(plan.build_model(), next(iter(plan.batches())), strategy)
 
 
 def _announce(plan: Plan, model: keras.Model) -> None:
     hparams, at_once = plan.hparams, plan.hparams.batch_size * plan.replicas
     in_all, unit = plan.record.global_batch_size, objective_for(plan.record.kind).unit
     names = ", ".join(name.removeprefix("/device:") for name in plan.devices)
-    log.info(f"Devices: {len(plan.devices)} ({names}), {plan.record.strategy}.")
+    workers, precision = join_cluster().size, resolve_precision(hparams)
+    names += f" on each of {workers} workers" * (workers > 1)
+    log.info(f"Devices: {len(plan.devices) * workers} ({names}), {plan.record.strategy}.")
     log.info(
         f"Batch: {in_all // plan.replicas:,} {unit} per device, {in_all:,} in all"
         + (f", accumulated over {math.ceil(in_all / at_once)} passes." if in_all > at_once else ".")
     )
-    log.info(f"Precision: {resolve_precision(hparams)}.")
+    log.info(f"Precision: {precision}.")
     log.info(
         f"Model: {plan.record.model}, {model.count_params():,} parameters; "
         f"{plan.record.train_steps:,} steps, {plan.record.steps_per_epoch:,.1f} to an epoch."
     )
+    objective_for(plan.record.kind).announce(hparams, plan.record.course())
+    hardware = describe_hardware()
+    sizes = plan.estimate.as_dict()["devices"]
+    plan.record.hardware = {
+        "workers": workers,
+        "precision": precision,
+        "parameters": model.count_params(),
+        "cpu": hardware["cpu"]["name"],
+        "gpus": [gpu["name"] for gpu in hardware["gpus"]],
+        "memory": {d: {k: sizes[d][k] for k in ("total", "capacity")} for d in sizes},
+    }
     if plan.record.train_steps < hparams.learning_rate_warmup_steps:
         log.warning(
             f"The run ends within its warm-up of {hparams.learning_rate_warmup_steps:,} steps. "
@@ -147,7 +177,8 @@ def _load_start(run: Run, checkpoint: Checkpoint | None, plan: Plan, folder: Run
         step = checkpoint.position.step
         log.info(f"Resuming from step {step:,}.")
         # A crash may have come between this checkpoint and model.keras.
-        if checkpoint.position.best_step in (None, step) and step not in folder.averaged_steps():
+        is_best = checkpoint.position.best_step in (None, step)
+        if is_best and join_cluster().is_chief and step not in folder.averaged_steps():
             folder.publish(checkpoint, plan.record)
     elif plan.record.init_from:
         run._start_from(RunFolder(plan.record.init_from))

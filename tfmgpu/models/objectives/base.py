@@ -76,6 +76,10 @@ class Objective(abc.ABC):
         """Say whether XLA should take a replica's whole pass. None leaves it to the strategy."""
         return None
 
+    def varies_in_shape(self, hparams: HParams) -> bool:
+        """Say whether one training batch may have another shape than the next."""
+        return False
+
     @abc.abstractmethod
     def loss(self, hparams: HParams) -> keras.Loss:
         """Return the loss, which is a mean weighted by the batch's `sample_weight`."""

@@ -14,7 +14,7 @@ from tfmgpu.models.build import compile_model
 from tfmgpu.models.common_hparams import PRECISIONS
 from tfmgpu.training.folder import Record, RunFolder
 from tfmgpu.training.runs.base import Run
-from tfmgpu.training.strategies import make_strategy
+from tfmgpu.training.strategies import make_local_strategy
 
 __all__ = ["Run", "load", "load_on_host", "run_class"]
 
@@ -41,7 +41,7 @@ def load(
     """
     folder, record = _open(output_dir, usr_dir, precision)
     strategy = strategy or ("layer_split" if record.strategy == "layer_split" else "mirrored")
-    with make_strategy(strategy, devices, {}).scope():
+    with make_local_strategy(strategy, devices, {}).scope():
         model = _trained_model(folder, record, checkpoint)
         compile_model(model, record.kind, HParams(**record.hparams), record.course())
     run = run_class(record.kind)(folder, record, model)

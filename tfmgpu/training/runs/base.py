@@ -59,6 +59,10 @@ class Run(abc.ABC):
         """Return the numbers of a dev line in the log. In a cluster, all workers call it."""
         return self._weighted_means(self._batches(problem, "eval", data_dir))
 
+    def _dev_samples(self, problem: Any, data_dir: Path) -> dict[str, Any]:
+        """Return, as JSON, what the report shows of the dev data. It follows `_dev_scores`."""
+        return {}
+
     @classmethod  # noqa: B027
     def _hand_down(cls, origin: RunFolder, problem: Any) -> None:
         """Make `problem` encode its data as the run in `origin` did, for fine-tuning."""

@@ -1,0 +1,200 @@
+"""`doctor`: timing the input, each device and the link, one at a time."""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmgpu.devices import training_devices
+from tfmgpu.diagnose.diagnosis import Diagnosis
+from tfmgpu.diagnose.gpu_faults import gpu_faults
+from tfmgpu.distribute import batches, join_cluster, keras_internals
+from tfmgpu.distribute.batches import Batch
+from tfmgpu.distribute.frequency import timed
+from tfmgpu.errors import Error, require_int
+from tfmgpu.log import log
+from tfmgpu.training.strategies import make_local_strategy, make_strategy
+
+_INPUT_SECONDS, _STEP_SECONDS = 2.0, 6.0
+_MOST_TIMINGS, _FEWEST_TIMINGS = 100, 3
+_KEPT_BATCHES = 8
+
+
+def doctor(
+    build_model: Callable[[], keras.Model],
+    x: Any,
+    y: Any = None,
+    batch_size: int | None = None,
+    *,
+    devices: int | Sequence[str] | None = None,
+) -> Diagnosis:
+    """Measure why N devices are not N times faster. In a cluster, all workers call it.
+
+    Args:
+        build_model: Returns a new compiled model at each call.
+        x: Whatever `fit` takes. Some of its batches are used up.
+        y: The targets, if `x` is arrays.
+        batch_size: The global batch size for arrays; 32 by default.
+        devices: A count or names, as for `MirroredStrategy`. The default is all.
+    """
+    if isinstance(build_model, keras.Model) or not callable(build_model):
+        raise Error("build_model must be a function that returns a new compiled model.")
+    if tf.distribute.has_strategy():
+        raise Error("doctor opens scopes itself. Call it outside any strategy's scope.")
+    if batch_size is not None:
+        require_int("batch_size", batch_size)
+    names, team = training_devices(devices), join_cluster()
+    try:
+        dataset = keras_internals.as_dataset(x, y, batch_size)
+    except ValueError as error:
+        raise Error(f"doctor cannot use this data: {error}") from error
+    return examine(build_model, dataset, names, shares=len(names) * team.size)
+
+
+def examine(
+    build_model: Callable[[], keras.Model],
+    dataset: Iterable[Batch],
+    devices: list[str],
+    shares: int,
+    count: Callable[[Batch], int] = batches.count_rows,
+    *,
+    split: Any = None,
+    gradient_dtype: str | None = None,
+    periodic: dict[str, Any] | None = None,
+) -> Diagnosis:
+    """Take the measurements.
+
+    Args:
+        build_model: Returns a new compiled model at each call.
+        dataset: This worker's input.
+        devices: This worker's.
+        shares: How many replicas share one batch of `dataset`.
+        count: Gives the tokens or examples in a batch.
+        split: A `LayerSplitStrategy`, whose devices are then timed as one.
+        gradient_dtype: What gradients are exchanged in.
+        periodic: The keywords that a periodic strategy would get.
+    """
+    team, findings = join_cluster(), list(gpu_faults(devices))
+    log.info("Timing the input pipeline.")
+    drawn, input_seconds = _time_input(dataset)
+    shards = [batches.shard(batches.as_tensors(batch), 0, shares) for batch in drawn]
+
+    log.info("Timing a step on each device, after compiling it.")
+    labels = [device.removeprefix("/device:") for device in devices]
+    shares_cores = len(devices) > 1 and "GPU" not in devices[0].upper()
+    if split:
+        labels, strategies = [f"all {len(devices)} stages"], [split]
+    else:
+        timed_devices = devices[:1] if shares_cores else devices
+        strategies = [make_local_strategy("mirrored", [device], {}) for device in timed_devices]
+    models = [_built(build_model, strategy) for strategy in strategies]
+    step_seconds = dict(zip(labels, itertools.cycle(_time_steps(models, shards))))
+
+    exchange = averaging = None
+    if len(labels) * team.size > 1:
+        log.info("Timing the exchange of gradients.")
+        link = make_strategy("mirrored", devices, {})
+        exchange = link._time_exchange(models[0], gradient_dtype)
+        averaging = _time_averaging(link, models[0], periodic or {}, {gradient_dtype: exchange})
+    else:
+        findings.append("One replica has no link to time, so the predictions leave exchanges out.")
+    if shares_cores:
+        findings.append(
+            "Logical CPU devices share the same cores, so here more of them are no faster. "
+            "The predictions are for devices with cores of their own."
+        )
+
+    reports = team.gather([step_seconds, input_seconds, findings])
+    names = [f"worker {rank}, " * (team.size > 1) for rank in range(team.size)]
+    by_worker = list(zip(names, reports, strict=True))
+    return Diagnosis(
+        step_seconds={name + k: s for name, own in by_worker for k, s in own[0].items()},
+        input_seconds=max(own[1] for own in reports),
+        exchange_seconds=exchange,
+        averaging_seconds=averaging,
+        gradient_bytes=_bytes(models[0].trainable_weights) // (2 if gradient_dtype else 1),
+        batch=statistics.mean(team.gather(statistics.mean(map(count, shards)))),
+        workers=team.size,
+        findings=tuple(
+            dict.fromkeys(
+                finding if all(finding in other[2] for other in reports) else name + finding
+                for name, own in by_worker
+                for finding in own[2]
+            )
+        ),
+    )
+
+
+def _time_input(dataset: Iterable[Batch]) -> tuple[list[Batch], float]:
+    """Return the first batches, and the seconds that one takes once the pipeline runs."""
+    start, iterator = time.perf_counter(), iter(dataset)
+    drawn = list(itertools.islice(iterator, 1))
+    if not drawn:
+        raise Error("doctor needs at least one batch, and the data is empty.")
+    first, count = time.perf_counter() - start, 0
+    start = time.perf_counter()
+    for count, batch in enumerate(iterator, 1):
+        if count < _KEPT_BATCHES:
+            drawn.append(batch)
+        if _is_enough(count, start, _INPUT_SECONDS):
+            break
+    seconds = (time.perf_counter() - start) / count if count else first
+    # A short last batch would be compiled anew, and says little.
+    return drawn[: max(1, count)], seconds
+
+
+def _built(build_model: Callable[[], keras.Model], strategy: Any) -> keras.Model:
+    with strategy.scope():
+        model = build_model()
+    if not isinstance(model, keras.Model) or not model.compiled:
+        raise Error(f"build_model() must return a compiled Keras model, got {model!r}.")
+    model.steps_per_execution = 1
+    model.make_train_function()
+    return model
+
+
+def _time_steps(models: list[keras.Model], shards: list[Batch]) -> list[float]:
+    """Return each model's usual seconds for a step. They take turns, so that noise hits all."""
+
+    def step(model: keras.Model, shard: Batch) -> float:
+        return timed(lambda: model.train_function(iter([shard])))[1]
+
+    shapes = {str([t.shape for t in tf.nest.flatten(s) if t is not None]): s for s in shards}
+    for model, shard in itertools.product(models, [*shapes.values(), shards[0]]):
+        step(model, shard)
+    join_cluster().gather(None)  # Workers that share a host slow each other, as in training.
+    rounds, start = [], time.perf_counter()
+    for shard in itertools.cycle(shards):
+        rounds.append([step(model, shard) for model in models])
+        if _is_enough(len(rounds), start, _STEP_SECONDS):
+            break
+    return [statistics.median(seconds) for seconds in zip(*rounds, strict=True)]
+
+
+def _time_averaging(
+    link: Any, model: keras.Model, settings: dict[str, Any], known: dict[str | None, float]
+) -> float:
+    def exchange(dtype: str | None) -> float:
+        if dtype not in known:
+            known[dtype] = link._time_exchange(model, dtype)
+        return known[dtype]
+
+    seconds = exchange(settings.get("gradient_dtype"))
+    if settings.get("average_optimizer_state", True):
+        slots = _bytes(model.optimizer.variables) / max(_bytes(model.trainable_weights), 1)
+        seconds += slots * exchange(None)
+    return seconds
+
+
+def _is_enough(count: int, start: float, seconds: float) -> bool:
+    is_late = time.perf_counter() - start >= seconds
+    return count >= _MOST_TIMINGS or (count >= _FEWEST_TIMINGS and is_late)
+
+
+def _bytes(variables: Sequence[keras.Variable]) -> int:
+    return sum(math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in variables)

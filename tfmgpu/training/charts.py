@@ -1,0 +1,63 @@
+"""The report's charts, as inline SVG."""
+
+import io
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_METADATA = ("Creator", "Date", "Format", "Type")  # They would name outside addresses.
+
+
+class Curve(NamedTuple):
+    label: str
+    x: Sequence[Any]
+    y: Sequence[float | None]
+    colour: int = 0
+
+
+def line_chart(title: str, x_label: str, curves: Sequence[Curve], width: float = 5.6) -> str:
+    """Return an `<svg>` of the curves that have points, or "" if none has."""
+    curves = [curve for curve in curves if len(curve.x)]
+    if not curves:
+        return ""
+    import matplotlib  # It takes a second, which a cluster's other workers need not spend.
+    from matplotlib import dates, figure, ticker
+
+    # Text stays text: the browser sets it, and a dollar sign starts no formula.
+    settings = {"svg.fonttype": "none", "text.parse_math": False, "text.usetex": False}
+    with matplotlib.rc_context(settings | {"font.size": 10}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        chart = figure.Figure(figsize=(width, 3.2), layout="constrained")
+        axes = chart.subplots()
+        handles = [
+            axes.plot(
+                curve.x,
+                np.array(curve.y, float),
+                color=f"C{curve.colour}",
+                marker="o" if len(curve.x) < 30 else "",
+                markersize=3,
+            )[0]
+            for curve in curves
+        ]
+        if np.asarray(curves[0].x).dtype.kind == "M":
+            locator = axes.xaxis.get_major_locator()
+            axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+        else:
+            axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+        axes.set_title(_printable(title), loc="left", fontweight="bold")
+        axes.set_xlabel(x_label)
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+        if len(curves) > 1:
+            axes.legend(handles, [_printable(curve.label) for curve in curves], frameon=False)
+        drawing = io.StringIO()
+        chart.savefig(drawing, format="svg", metadata=dict.fromkeys(_METADATA))
+    svg = drawing.getvalue()
+    return re.sub(r' xmlns(:\w+)?="[^"]*"', "", svg[svg.index("<svg") :], count=2)
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else " " for c in text)[:60]

@@ -1,0 +1,268 @@
+"""Settles what to train, from the flags, an earlier run in the folder, and the defaults.
+
+For each setting a flag comes first, then the run being resumed or started from, then the
+default of the problem or model.
+"""
+
+import contextlib
+import dataclasses
+import json
+import math
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmgpu import registry
+from tfmgpu.data import Problem
+from tfmgpu.devices import configure_from_flags
+from tfmgpu.distribute import join_cluster
+from tfmgpu.errors import Error
+from tfmgpu.files import explaining_os_errors
+from tfmgpu.hparams import HParams
+from tfmgpu.log import log
+from tfmgpu.models import build
+from tfmgpu.models.common_hparams import Recipe
+from tfmgpu.models.objectives import objective_for
+from tfmgpu.training import changes, fitting
+from tfmgpu.training.checkpoints import Position
+from tfmgpu.training.folder import Record, RunFolder
+from tfmgpu.training.options import Cadence, CorpusOptions, DataOptions, DeviceOptions, TrainOptions
+from tfmgpu.training.plan import Plan
+from tfmgpu.training.runs import run_class
+from tfmgpu.training.strategies import periodic_defaults
+from tfmgpu.training.workers import as_worker, on_all_workers_or_none
+from tfmgpu.version import __version__
+
+_AUTO_BATCH = re.compile(r"(?:^|(?<=,))\s*batch_size\s*=\s*auto\s*(?:,|$)")
+
+
+def choose_problem(options: DataOptions, earlier: Record | None = None) -> Problem:
+    """Return the configured problem, having imported the user's code."""
+    if options.usr_dir is not None:
+        registry.import_usr_dir(options.usr_dir)
+    given = options.given(CorpusOptions)
+    if earlier and options.problem in (None, earlier.problem):
+        earlier.require_registered("problem")
+        return registry.problem(earlier.problem).configure(**(earlier.problem_options | given))
+    if options.problem is None:
+        raise Error(f"--problem is missing. Choose from: {', '.join(registry.list_problems())}.")
+    return registry.problem(options.problem).configure(**given)
+
+
+def make_plan(options: TrainOptions, folder: RunFolder, devices: list[str]) -> Plan:
+    """Check the flags, generate missing data and settle the rest. Leaves the record unwritten."""
+    earlier = folder.read_record() if folder.has_begun() else None
+    options, batch_is_free = _without_auto_batch(options, earlier)
+    with on_all_workers_or_none():
+        plan, recipe = _draft(options, folder, earlier, devices)
+    join_cluster().agree(_shared_facts(plan, options, earlier))
+
+    if not earlier and options.chosen_strategy()[0] in (None, "auto"):
+        plan = fitting.split_if_needed(plan, batch_is_free)
+    if batch_is_free:
+        plan = fitting.with_largest_batch(plan)
+    record = plan.record
+    cadence = earlier.cadence if earlier else recipe.cadence(record.steps_per_epoch)
+    record.cadence = cadence | options.given(Cadence)
+    record.train_steps = _choose_steps(options, folder, earlier, recipe, record.steps_per_epoch)
+    return plan
+
+
+@contextlib.contextmanager
+def trial_plan(options: TrainOptions) -> Iterator[Plan]:
+    """Yield the plan that training would have, without starting a run."""
+    devices = configure_from_flags(**options.given(DeviceOptions))
+    with as_worker(), explaining_os_errors(), tempfile.TemporaryDirectory() as scratch:
+        folder = RunFolder(options.output_dir or scratch)
+        yield make_plan(options, folder if folder.has_begun() else RunFolder(scratch), devices)
+
+
+def _draft(
+    options: TrainOptions, folder: RunFolder, earlier: Record | None, devices: list[str]
+) -> tuple[Plan, Recipe]:
+    """Return the plan but for its length, and before it is fitted to the memory."""
+    problem = choose_problem(options, earlier)
+    parent = RunFolder(options.init_from) if options.init_from and not earlier else None
+    inherited = earlier or (parent.read_record() if parent else None)
+    objective = objective_for(problem.kind)
+    if inherited and inherited.kind != problem.kind:
+        flag = "--init_from" if parent else "--output_dir"
+        raise Error(
+            f"The run in {flag} is on {inherited.kind}, and the problem {problem.name} has "
+            f"{problem.kind}. Choose another {flag}."
+        )
+    if parent or (earlier and earlier.init_from):
+        run_class(problem.kind)._hand_down(parent or folder, problem)
+    model = _choose_model(options, problem, inherited)
+    seed = _first(options.random_seed, earlier and earlier.random_seed, 0)
+    strategy, strategy_options = _choose_strategy(options, earlier)
+
+    # Settled once before the data too, so that a mistake costs no wait.
+    hparams_set, hparams = _choose_hparams(options, model, problem.kind, inherited)
+    if earlier:
+        if earlier.strategy == strategy == "layer_split" and not hparams.global_batch_size:
+            # Splitting that was chosen automatically has fixed the global batch.
+            hparams.global_batch_size = earlier.hparams["global_batch_size"]
+        names = {"problem": problem.name, "model": model, "random_seed": seed}
+        changes.check_resume(earlier, names, hparams)
+    elif inherited:
+        changes.check_fine_tuning(inherited, model, hparams)
+
+    data_dir = folder.path / (earlier.data_dir if earlier else "data")
+    data_dir = Path(options.data_dir).expanduser() if options.data_dir else data_dir
+    data = _ready_data(options, problem, data_dir, earlier)
+    recipe = objective.recipe(model, problem, data_dir)
+    is_free = not (inherited or options.hparams_set or isinstance(options.hparams, HParams))
+    if is_free and (recipe.hparams_set or recipe.overrides):
+        hparams_set, hparams = _choose_hparams(options, model, problem.kind, None, recipe)
+        chosen = ",".join(f"{name}={hparams.get(name)}" for name in recipe.overrides)
+        log.info(
+            f"For {recipe.reason}, chose --hparams_set={hparams_set}"
+            + (f" with {chosen}." if chosen else ".")
+        )
+
+    spec = dataclasses.asdict(objective.spec(problem, data_dir, hparams))
+    record = Record(
+        problem=problem.name,
+        kind=problem.kind,
+        problem_options=problem.options,
+        data_dir=folder.stored_path(data_dir),
+        data_id=data["data_id"],
+        model=model,
+        hparams_set=hparams_set,
+        hparams=hparams.values(),
+        spec=json.loads(json.dumps(spec)),  # As a later reader will find it.
+        random_seed=seed,
+        strategy=strategy,
+        strategy_options=strategy_options,
+        init_from=earlier.init_from if earlier else _absolute(options.init_from),
+        usr_dir=_first(_absolute(options.usr_dir), inherited and inherited.usr_dir),
+        versions={"tfmgpu": __version__, "tensorflow": tf.__version__, "keras": keras.__version__},
+    )
+    return Plan(problem, data_dir, record, devices).changed(), recipe
+
+
+def _shared_facts(plan: Plan, options: TrainOptions, earlier: Record | None) -> dict[str, Any]:
+    """Return what the workers of a cluster must have in common."""
+    record = plan.record
+    settings = ("problem", "model", "random_seed", "strategy", "strategy_options")
+    return {
+        "the data": record.data_id,
+        "whether --output_dir holds a run (the workers must share it)": bool(earlier),
+        **{name: getattr(record, name) for name in settings},
+        **{f"--{flag}": getattr(options, flag) for flag in ("train_steps", "epochs")},
+        **{f"--{flag}": value for flag, value in options.given(Cadence).items()},
+        **record.hparams,
+    }
+
+
+def _without_auto_batch(options: TrainOptions, earlier: Record | None) -> tuple[TrainOptions, bool]:
+    """Take `batch_size=auto` out of the flags, and say whether a size is still to be found."""
+    given: Any = options.hparams
+    kept = {"batch_size": earlier.hparams["batch_size"]} if earlier else {}
+    if isinstance(given, str) and _AUTO_BATCH.search(given):
+        given = _AUTO_BATCH.sub("".join(f"{name}={size}," for name, size in kept.items()), given)
+    elif isinstance(given, dict) and given.get("batch_size") == "auto":
+        given = {name: value for name, value in given.items() if name != "batch_size"} | kept
+    else:
+        return options, False
+    return dataclasses.replace(options, hparams=given), not earlier
+
+
+def _first(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+def _absolute(path: str | None) -> str | None:
+    return None if path is None else str(Path(path).expanduser().absolute())
+
+
+def _choose_model(options: TrainOptions, problem: Problem, inherited: Record | None) -> str:
+    if inherited and options.model in (None, inherited.model):
+        inherited.require_registered("model")
+    model = options.model or (inherited.model if inherited else problem.default_model)
+    if model is None:
+        raise Error(f"The problem {problem.name} has no default model. Choose one with --model.")
+    build.require_kind(model, problem.kind)
+    return model
+
+
+def _choose_hparams(
+    options: TrainOptions,
+    model: str,
+    kind: str,
+    inherited: Record | None,
+    recipe: Recipe | None = None,
+) -> tuple[str | None, HParams]:
+    name = options.hparams_set
+    if isinstance(options.hparams, HParams):  # From Python, a whole set.
+        hparams = options.hparams.copy()
+    elif inherited and name is None:
+        name, hparams = inherited.hparams_set, HParams(**inherited.hparams)
+    else:
+        name = name or (recipe and recipe.hparams_set) or _default_set(model, kind)
+        hparams = registry.hparams(name).update(recipe.overrides if recipe else None)
+    objective_for(kind).add_common(hparams).update(options.hparams)
+    build.settle_hparams(model, kind, hparams)
+    return name, hparams
+
+
+def _default_set(model: str, kind: str) -> str:
+    namesake = model if model in registry.list_hparams() else objective_for(kind).basic_set
+    return getattr(registry.model(model), "default_hparams_set", namesake)
+
+
+def _ready_data(
+    options: TrainOptions, problem: Problem, data_dir: Path, earlier: Record | None
+) -> dict[str, Any]:
+    exists = problem.has_split("train", data_dir)
+    lacks_corpus = "train" in problem.data_options and not problem.options
+    only_the_folder = earlier and not (options.problem or options.given(CorpusOptions))
+    if exists and (lacks_corpus or only_the_folder or options.reuse_data):
+        data = problem.summary(data_dir)
+    else:
+        if earlier:
+            problem.keep_data()
+        data = problem.generate_data(data_dir, options.tmp_dir)
+    if earlier and data["data_id"] != earlier.data_id:
+        raise Error(
+            f"The data in {data_dir} is not what this run was trained on. Go back to the first "
+            "data, or fine-tune on the new: train in a new --output_dir with --init_from."
+        )
+    return data
+
+
+def _choose_strategy(options: TrainOptions, earlier: Record | None) -> tuple[str, dict[str, Any]]:
+    name, keywords = options.chosen_strategy()
+    if name == "auto" and earlier and earlier.strategy != "periodic":
+        name = None
+    if earlier and name in (None, earlier.strategy):
+        name, keywords = earlier.strategy, earlier.strategy_options | keywords
+    elif name == "periodic":
+        keywords = periodic_defaults() | keywords
+    if name == "layer_split" and "gradient_dtype" in keywords:
+        raise Error("Split layers exchange no gradients. Leave --gradient_dtype out.")
+    return "mirrored" if name in (None, "auto") else str(name), keywords
+
+
+def _choose_steps(
+    options: TrainOptions,
+    folder: RunFolder,
+    earlier: Record | None,
+    recipe: Recipe,
+    steps_per_epoch: float,
+) -> int:
+    if options.epochs is not None:
+        # Earlier steps may have had another size. The margin absorbs rounding in their sum.
+        done = folder.checkpoints.latest().position if earlier else Position()
+        return max(1, done.step + math.ceil((options.epochs - done.epoch) * steps_per_epoch - 1e-3))
+    if steps := _first(options.train_steps, earlier and earlier.train_steps):
+        return steps
+    steps = recipe.steps(steps_per_epoch)
+    log.info(f"Chose --train_steps={steps}, which is {steps / steps_per_epoch:,.1f} epochs.")
+    return steps
