@@ -3,15 +3,21 @@
 Names load on first use, so that reading a file or a vocabulary does not import TensorFlow.
 """
 
+# ruff: noqa: F401
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tfmgpu.data.problem import Problem  # noqa: F401
-    from tfmgpu.data.text.parallel import read_parallel  # noqa: F401
-    from tfmgpu.data.text.problem import Text2TextProblem, TextSpec  # noqa: F401
-    from tfmgpu.data.text.translate import TranslateProblem  # noqa: F401
-    from tfmgpu.data.text.vocabulary import EOS_ID, PAD_ID, Vocabulary, load_vocabulary  # noqa: F401
+    from tfmgpu.data.images.problem import ImageFolderProblem, ImageSpec
+    from tfmgpu.data.problem import Problem
+    from tfmgpu.data.series.problem import SeriesSpec, TimeSeriesProblem
+    from tfmgpu.data.series.reader import read_series
+    from tfmgpu.data.text.listed import NumberVocabulary
+    from tfmgpu.data.text.parallel import read_parallel
+    from tfmgpu.data.text.problem import Text2TextProblem, TextSpec
+    from tfmgpu.data.text.translate import TranslateProblem
+    from tfmgpu.data.text.vocabulary import EOS_ID, PAD_ID, Vocabulary, load_vocabulary
+    from tfmgpu.data.tfds import TfdsProblem
 
 _HOMES = {
     "Problem": "problem",
