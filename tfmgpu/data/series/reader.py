@@ -1,27 +1,25 @@
 """`read_series`: a table of dated numbers, from the file as it was saved."""
 
-import math
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from tfmgpu.data.series.table import spelling
-from tfmgpu.data.series.table.cells import Column, Grid, option
+from tfmgpu.data.series.table.cells import Column
 from tfmgpu.data.series.table.dates import is_pattern, read_dates
-from tfmgpu.data.series.table.formats import read_grids
-from tfmgpu.data.series.table.layout import Table, find_table
+from tfmgpu.data.series.table.formats import read_table
+from tfmgpu.data.series.table.layout import Table
 from tfmgpu.data.series.table.numbers import Style, read_values
 from tfmgpu.data.series.table.order import oldest_first
-from tfmgpu.data.series.table.spelling import Kind
 from tfmgpu.data.series.table.timeline import Timeline, find_timeline
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike
 from tfmgpu.log import log
 
 MissingValue = str | float | Iterable[str | float] | None
+_PLAIN_NUMBER = re.compile(r"[-+]?\d+(\.\d*|,(?!\d{3}$)\d+)?([eE][-+]?\d+)?")  # Not -9,999.
 
 
 def read_series(
@@ -57,16 +55,12 @@ def read_series(
     """
     _check_options(date_format, decimal)
     missing_words, missing_numbers = _missing(missing_value)
-    grids = {
-        name: replace(grid, cells=grid.cells.with_missing(missing_words))
-        for name, grid in read_grids(path, encoding, decimal, sheet).items()
-    }
-    table = _only_table(grids, str(path))
+    table = read_table(path, encoding, decimal, sheet, missing_words)
     for notice in table.notices:
         log.warning(notice)
     timeline = find_timeline(table.columns, date_column, date_format)
     columns, dates = _dated_rows(table, timeline) if timeline else (table.columns, None)
-    index = pd.RangeIndex(len(table.columns[0].lines))
+    index = pd.RangeIndex(table.rows)
     if timeline and dates:
         index = read_dates(dates, timeline.date_format).rename(
             dates.name if dates.named else "date"
@@ -75,7 +69,8 @@ def read_series(
     style = Style(table.separator, continental=table.separator == ";" or dotted)
     values = read_values(columns, decimal, missing_numbers, style)
     if not any(isinstance(column, np.ndarray) for column in values.values()):
-        raise Error(f"{path} has no column of numbers. Its columns are: {', '.join(values)}.")
+        names = ", ".join(column.name for column in table.columns)
+        raise Error(f"{path} has no column of numbers to forecast. Its columns are: {names}.")
     frame = pd.DataFrame(
         {
             name: column if isinstance(column, np.ndarray) else column.to_pandas()
@@ -99,41 +94,19 @@ def _missing(given: MissingValue) -> tuple[list[str], list[float]]:
     """Part the words, which are compared as text, from the numbers: -200 is also -200,0."""
     if given is None:
         return [], []
-    several = isinstance(given, Iterable) and not isinstance(given, str)
+    values = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     words, numbers = [], []
-    for value in map(str, given if several else [given]):  # type: ignore[arg-type]
-        try:
-            number = float(value.translate(spelling.PLAIN_CHARACTERS).replace(",", "."))
-        except ValueError:
-            number = math.nan
-        if math.isfinite(number):
-            numbers.append(number)
-        else:
-            words.append(value)
+    for value in values:
+        text = str(value).translate(spelling.PLAIN_CHARACTERS).strip()
+        if _PLAIN_NUMBER.fullmatch(text):
+            numbers.append(float(text.replace(",", ".")))
+            continue
+        words.append(text)
+        if "," in text and not spelling.number(text):  # A list, as it is typed after a flag.
+            more_words, more_numbers = _missing(text.split(","))
+            words += more_words
+            numbers += more_numbers
     return words, numbers
-
-
-def _only_table(grids: dict[str, Grid], source: str) -> Table:
-    """Return the table of the one sheet that has a series in it, among notes and charts."""
-    with_numbers = {name: grid for name, grid in grids.items() if (grid.kinds == Kind.NUMBER).any()}
-    if len(with_numbers) <= 1:
-        return find_table(next(iter((with_numbers or grids).values())))
-    tables = {name: find_table(grid) for name, grid in with_numbers.items()}
-    longest = max(len(table.columns[0].lines) for table in tables.values())
-    names = [
-        name
-        for name, table in tables.items()
-        if (rows := len(table.columns[0].lines)) == longest or rows > (2 if table.dated else 10)
-    ]
-    if len(names) > 1:
-        raise Error(
-            f"{source} has a table in each of the sheets {', '.join(map(repr, names))}. Choose "
-            f"one, such as {option('sheet', names[0])}."
-        )
-    tables[names[0]].notices.append(
-        f"{source}: read sheet {names[0]!r}. For another, give --sheet."
-    )
-    return tables[names[0]]
 
 
 def _dated_rows(table: Table, timeline: Timeline) -> tuple[list[Column], Column]:

@@ -13,10 +13,20 @@ from tfmgpu.data.series.table import spelling
 from tfmgpu.data.series.table.spelling import Kind
 from tfmgpu.errors import Error
 
+MAX_BYTES = 2**29
 MAX_ROWS = 10_000_000
 MAX_COLUMNS = 5_000
 MAX_CELLS = 50_000_000
 _NINES = bytes.maketrans(b"012345678", b"999999999")
+
+
+def check_bytes(source: str, size: int, limit: int | None = None) -> None:
+    limit = limit or MAX_BYTES
+    if size > limit:
+        raise Error(
+            f"{source} holds more than {limit >> 20} MiB once unpacked, the limit. Keep only the "
+            "rows and columns that you need, in a CSV file."
+        )
 
 
 def check_size(source: str, rows: int, columns: int, cells: int) -> None:
@@ -56,7 +66,8 @@ class Cells:
         plain = text if plain is None else pc.utf8_trim_whitespace(plain)
         foreign = pc.invert(pc.string_is_ascii(text))
         if pc.any(foreign).as_py():
-            composed = [unicodedata.normalize("NFC", cell) for cell in _list(text, foreign)]
+            written = text.filter(foreign).to_pylist()
+            composed = [unicodedata.normalize("NFC", cell) for cell in written]
             simple = [cell.translate(spelling.PLAIN_CHARACTERS).strip() for cell in composed]
             text = pc.replace_with_mask(text, foreign, pa.array(composed, pa.string()))
             plain = pc.replace_with_mask(plain, foreign, pa.array(simple, pa.string()))
@@ -73,7 +84,9 @@ class Cells:
             return self
         given = pc.utf8_lower(Cells.of(pa.array(list(words), pa.string())).plain)
         found = np.asarray(pc.is_in(pc.utf8_lower(self.plain), given))
-        return replace(self, kinds=np.where(found, np.int8(Kind.MISSING), self.kinds))
+        return replace(
+            self, kinds=np.where(found, np.minimum(self.kinds, Kind.MISSING.value), self.kinds)
+        )
 
     def take(self, indices: np.ndarray) -> "Cells":
         text = self.text.take(indices)
@@ -87,10 +100,6 @@ class Cells:
         for alike in np.split(rows, np.flatnonzero(np.diff(self.shape_ids[rows])) + 1):
             if len(alike):
                 yield self.shapes[self.shape_ids[alike[0]]], alike, self.plain.take(alike)
-
-
-def _list(texts: pa.Array, chosen: pa.Array) -> list[str]:
-    return texts.filter(chosen).to_pylist()
 
 
 @dataclass(frozen=True)
@@ -156,6 +165,9 @@ class Grid:
             lines += breaks[np.cumsum(widths) - widths]
         cells = Cells.of(text, None if plain is None else flat(plain))
         return cls(source, cells, widths, lines, separator)
+
+    def with_missing(self, words: Collection[str]) -> "Grid":
+        return replace(self, cells=self.cells.with_missing(words))
 
     @cached_property
     def _starts(self) -> np.ndarray:

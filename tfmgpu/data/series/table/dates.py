@@ -13,6 +13,7 @@ from tfmgpu.data.series.table.days import ORDERS, not_a_date, read_days
 from tfmgpu.data.series.table.spelling import Kind
 from tfmgpu.data.series.table.zones import in_zone
 from tfmgpu.errors import Error
+from tfmgpu.log import log
 
 _MICROSECONDS = {"hour": 3_600_000_000, "minute": 60_000_000, "second": 1_000_000}
 _UNIX_SECONDS = (1e8, 4.2e9)  # 1973 to 2103.
@@ -122,17 +123,18 @@ def _counted(column: Column) -> pd.DatetimeIndex | None:
         raise not_a_date(column, (column.cells.kinds != Kind.NUMBER).argmax())
     if unit:
         # Some files change from seconds to milliseconds part of the way.
-        if unit > 1 and (coarser := np.abs(values) < np.abs(values).max() / 500).any():
-            typical = np.abs(values[coarser]).min() * 1000 >= _UNIX_SECONDS[0] * unit
-            if typical and np.abs(values[~coarser]).min() > 100 * np.abs(values[coarser]).max():
-                raise Error(
-                    f"{column.has(coarser.argmax())} but {column.quote(coarser.argmin())}. Write "
-                    "all its Unix times in one unit."
-                )
+        coarser = (values >= _UNIX_SECONDS[0]) & (values < values.max() / 500)
+        if coarser.any() and not (values[~coarser] < 100 * values[coarser].max()).any():
+            raise Error(
+                f"{column.has(coarser.argmax())} but {column.quote(coarser.argmin())}. Write all "
+                "its Unix times in one unit."
+            )
         microseconds = np.round(values * (10**6 / unit)).astype(np.int64)
         return pd.DatetimeIndex(microseconds.astype("datetime64[us]"), tz="UTC")
     seconds = np.round(values * 86_400).astype(np.int64).astype("timedelta64[s]")
-    return pd.DatetimeIndex(np.datetime64("1899-12-30", "us") + seconds)
+    index = pd.DatetimeIndex(np.datetime64("1899-12-30", "us") + seconds)
+    log.warning(f"{column.has(0)}, which is read as spreadsheets count days: {index[0]:%Y-%m-%d}.")
+    return index
 
 
 def _spelt_out(column: Column, order: str | None) -> pd.DatetimeIndex:

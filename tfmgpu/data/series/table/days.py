@@ -13,7 +13,7 @@ from tfmgpu.log import log
 
 ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 _LAST_SHORT_YEAR = 49  # A series that ends in '49 ends in 2049, and one in '50 in 1950.
-_ENOUGH_FOR_ORDER = 13  # Days. Fewer may be in order by chance.
+_ENOUGH_DATES = 13  # Twelve days of a month are also twelve months of a year.
 _DAY = np.timedelta64(1, "D")
 
 _Fields = tuple[str, int, int]  # The year as it is written, the month and the day.
@@ -24,6 +24,7 @@ def read_days(column: Column, texts: pa.Array, clock: np.ndarray, order: str | N
     encoded = texts.dictionary_encode()
     spellings = [text.lower() for text in encoded.dictionary.to_pylist()]
     ids = encoded.indices.to_numpy()
+    spellings = _with_marks(spellings, bool(order))
     # Most spellings leave no choice, and need to be read only once.
     open_to_doubt = any(not re.match(r"\d{4}\D", text) for text in spellings)
     orders = [order] if order else list(ORDERS) if open_to_doubt else ["ymd"]
@@ -39,8 +40,7 @@ def read_days(column: Column, texts: pa.Array, clock: np.ndarray, order: str | N
     if not possible:
         raise _impossible(column, readings, order)
     moments = _likeliest(column, possible) if len(possible) > 1 else next(iter(possible.values()))
-    if not order:
-        _check_lone_numbers(column, spellings, moments)
+    _check_lone_numbers(column, spellings, moments)
     _check_mixed_spellings(column, spellings, ids, moments)
     return moments
 
@@ -60,7 +60,7 @@ def _fields(text: str, order: str, given: bool) -> _Fields | None:
     if "w" in text or (len(numbers) == 2 and len(numbers[1]) == 3):
         return _counted_in_the_year(text, [int(number) for number in numbers])
     if len(numbers) == 1:
-        numbers = _cut(numbers[0], order, given)
+        return numbers[0], 1, 1
     if len(numbers) == 2:
         year, number = numbers if len(numbers[0]) == 4 else numbers[::-1]
         return year, int(number), 1
@@ -68,17 +68,19 @@ def _fields(text: str, order: str, given: bool) -> _Fields | None:
     return (parts["y"], int(parts["m"]), int(parts["d"])) if len(parts["d"]) <= 2 else None
 
 
-def _cut(digits: str, order: str, given: bool) -> list[str]:
-    """Part a date that is written without marks."""
-    if len(digits) == 4:
-        return [digits, "1"]
-    year_first = "1700" <= digits[:4] < "2200" and "01" <= digits[4:6] <= "12"
-    if len(digits) == 6:
-        pairs = [digits[:2], digits[2:4], digits[4:]]
-        return pairs if given else [digits[:4], digits[4:]]
-    if order == "ymd" or year_first:
-        return [digits[:4], digits[4:6], digits[6:]]
-    return [digits[:2], digits[2:4], digits[4:]]
+def _with_marks(spellings: list[str], has_days: bool) -> list[str]:
+    """Part the dates that are digits alone. Six are a year and month, if all of them can be."""
+    year_first = re.compile(r"(1[7-9]|2[01])\d\d(0[1-9]|1[0-2])")
+    months = not has_days and all(year_first.match(text) for text in spellings if len(text) == 6)
+
+    def parted(text: str) -> str:
+        if not text.isdigit() or len(text) == 4:
+            return text
+        if year_first.match(text) and (months or len(text) == 8):
+            return f"{text[:4]}-{text[4:6]}-{text[6:]}".rstrip("-")
+        return f"{text[:2]}-{text[2:4]}-{text[4:]}"
+
+    return [parted(text) for text in spellings]
 
 
 def _counted_in_the_year(text: str, numbers: list[int]) -> _Fields | None:
@@ -143,13 +145,20 @@ def not_a_date(column: Column, row: int | np.integer) -> Error:
 
 
 def _likeliest(column: Column, possible: dict[str, np.ndarray]) -> np.ndarray:
+    """Choose among readings that the calendar allows, if only one of them makes a series."""
+    spans = {name: np.ptp(moments) for name, moments in possible.items()}
+    if "ymd" in possible and spans["ymd"] == max(spans.values()):
+        # Few write a short year first, and here it would turn days into years.
+        possible = {name: moments for name, moments in possible.items() if name != "ymd"}
+        if len(possible) == 1:
+            return next(iter(possible.values()))
+    first, second, *_ = possible.values()
     even = [name for name, moments in possible.items() if _is_even(moments)]
     ordered = [name for name, moments in possible.items() if in_order(moments)]
-    first, second, *_ = possible.values()
-    many = len(np.unique(first.astype("datetime64[D]"))) >= _ENOUGH_FOR_ORDER
-    if len(even) == 1 and (even[0] in ordered or not ordered):
+    days = np.unique(first.astype("datetime64[D]"))
+    if len(even) == 1 and len(np.unique(first)) >= _ENOUGH_DATES and even[0] in (ordered or even):
         order, why = even[0], "evenly spaced"
-    elif len(ordered) == 1 and many and not even:
+    elif len(ordered) == 1 and len(days) >= _ENOUGH_DATES and not even:
         order, why = ordered[0], "in order"
     else:
         row = (first != second).argmax()
@@ -186,14 +195,15 @@ def _is_even(moments: np.ndarray) -> bool:
 def _check_lone_numbers(column: Column, spellings: list[str], moments: np.ndarray) -> None:
     """Jan-20 is a month if months follow one another. If years would, it is a day."""
     if all(re.fullmatch(r"\D+\d\d|\d\d\D+", text) and "q" not in text for text in spellings):
-        gaps = np.diff(np.unique(moments)) / _DAY
-        if len(gaps) and (gaps.max() > 366 or gaps.min() > 185 or len(spellings) > 12 * 100):
+        days = moments.astype("datetime64[D]")
+        gaps = np.diff(np.unique(days)) / _DAY
+        monthly = not len(gaps) or (gaps.max() <= 366 and gaps.min() <= 185)
+        jumbled = not in_order(days) and len(gaps) + 1 == len(days)
+        if jumbled or not monthly or (days != moments).any():
             raise Error(
                 f"{column.has(0)}, and nothing shows whether the number is a day or a year. Add "
                 f"the year, or give the pattern, such as {option('date_format', '%b-%y')}."
             )
-        if not in_order(moments) and len(np.unique(moments)) == len(moments):
-            raise not_a_date(column, 0)
 
 
 def _check_mixed_spellings(

@@ -5,14 +5,13 @@ import io
 import re
 from collections import Counter
 from functools import lru_cache
-from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tfmgpu.data.series.table import spelling
-from tfmgpu.data.series.table.cells import Grid, check_size
+from tfmgpu.data.series.table.cells import Grid, check_size, option
 from tfmgpu.data.series.table.spelling import Kind
 from tfmgpu.errors import Error
 
@@ -22,6 +21,7 @@ _ALIGNED, _SPACES, _NONE = "  ", " ", "\0"
 _SAMPLE_LINES = 60
 _SAMPLE_CHARACTERS = 2000  # Of each line.
 _BATCH_ROWS = 2**14
+_kind = lru_cache(4096)(spelling.kind)
 
 
 def read_grid(text: str, source: str, decimal: str | None) -> Grid:
@@ -32,7 +32,7 @@ def read_grid(text: str, source: str, decimal: str | None) -> Grid:
     if declared := re.match(r'"?sep=(.)"?[,;\t ]*\n', text, re.IGNORECASE):
         separator, text = declared[1], text[declared.end() - 1 :]
     else:
-        separator = _find_separator(_lines(text), decimal)
+        separator = _find_separator(_lines(text), source, decimal)
     if separator in (_ALIGNED, _SPACES):
         text = _with_tabs(text, separator)
     mark = "\t" if separator in (_ALIGNED, _SPACES) else separator
@@ -77,10 +77,12 @@ def _unquoted(text: str, mark: str, source: str) -> pa.ListArray:
 
 def _check_quotes(grid: Grid, mark: str) -> None:
     """Refuse a cell that runs over whole rows of the table: it began with a stray quote."""
-    for row in islice(np.flatnonzero(np.diff(grid.lines, append=0) > 1), 10_000):
-        for cell in grid.row(row):
+    for row in np.flatnonzero(np.diff(grid.lines, append=np.inf) > 1):
+        cells = grid.row(row)
+        for cell in cells:
             for line in cell.split("\n")[1:]:
-                if _share_of_values(line.split(mark)) > 0.5 and mark in line:
+                parts = line.split(mark)
+                if len(parts) >= max(len(cells), 2) and _share_of_values(parts):
                     raise _open_quote(grid.source, grid.lines[row])
 
 
@@ -91,52 +93,72 @@ def _open_quote(source: str, line: int) -> Error:
     )
 
 
-def _find_separator(lines: pa.Array, decimal: str | None) -> str:
+def _find_separator(lines: pa.Array, source: str, decimal: str | None) -> str:
     lines = lines.filter(pc.not_equal(pc.utf8_trim(lines, ' \t,;|"'), ""))
-    lines = pc.utf8_slice_codeunits(lines[: 10**5], 0, _SAMPLE_CHARACTERS)
-    head = lines[:_SAMPLE_LINES].to_pylist()
-    spread = lines[:: max(len(lines) // _SAMPLE_LINES, 1)].to_pylist()
-    order = [*_MARKS, _ALIGNED, _SPACES, _NONE]
-    scores = {separator: _score(separator, head, spread) for separator in order}
-    if decimal == ",":
-        scores[","] -= 0.01  # 1,5 is then one number, unless something else speaks against it.
-    if any(scores[mark] > 0 for mark in _MARKS):  # Spaces are also found within cells.
-        scores[_ALIGNED] *= 0.6
-        scores[_SPACES] *= 0.6
-    return max(order, key=scores.__getitem__)
+    if not len(lines):
+        raise Error(f"{source} is empty. Export or download it again.")
+    head, spread = (
+        pc.utf8_slice_codeunits(sample, 0, _SAMPLE_CHARACTERS).to_pylist()
+        for sample in (lines[:_SAMPLE_LINES], lines[:: max(len(lines) // _SAMPLE_LINES, 1)])
+    )
+    fits = {mark: _fit(mark, head, spread) for mark in (*_MARKS, _ALIGNED, _SPACES, _NONE)}
+    scores = {
+        mark: share * (0.9 if agrees is False else 1) for mark, (share, agrees) in fits.items()
+    }
+    for mark in _MARKS:
+        if scores[mark]:  # Spaces are found within cells too, and so are decimal commas.
+            doubt = 0.6 if mark == "," and not fits[mark][1] else 0
+            scores[_ALIGNED] *= doubt
+            scores[_SPACES] *= doubt
+    if (
+        scores[","] == scores[_NONE] > 0 and fits[","][1] is None
+    ):  # Lines such as 1,5 and no header.
+        if decimal is None and not _counts_rows(head):
+            raise Error(
+                f"{source} has lines such as {head[0]!r} and no header. If each is one number, "
+                f"give {option('decimal', ',')}. If it is two, give --decimal=. or add a header."
+            )
+        return _NONE if decimal == "," else ","
+    return max(scores, key=scores.__getitem__)
 
 
-def _score(separator: str, head: list[str], spread: list[str]) -> float:
-    """How much of the text turns into numbers and dates, and whether the header agrees."""
+def _counts_rows(lines: list[str]) -> bool:
+    """Whether the lines have something before their comma that goes up in equal steps."""
+    try:
+        steps = set(np.diff([int(line[: line.index(",")]) for line in lines]))
+    except ValueError:
+        return False
+    return len(lines) > 2 and len(steps) == 1 and 0 not in steps
+
+
+def _fit(separator: str, head: list[str], spread: list[str]) -> tuple[float, bool | None]:
+    """How much of the text turns into numbers and dates, and whether a header, if any, agrees."""
     rows = [_split(line, separator) for line in spread]
-    shares = [_share_of_values(row) for row in rows]
+    # Without a separator Jan,5 would pass for a date.
+    shares = [_share_of_values(row, dates=separator != _NONE) for row in rows]
     widths = Counter(len(row) for row, share in zip(rows, shares, strict=True) if share)
-    if not widths or (max(widths) == 1 and separator != _NONE):
-        return 0
+    if not widths:
+        return 0, None
     width = widths.most_common(1)[0][0]
-    if width == 1 and separator != _NONE and widths[1] > len(rows) / 2:
-        return 0.001
-    above = None
+    if separator != _NONE and (max(widths) == 1 or (width == 1 and separator != ",")):
+        return 0, None
+    agrees = None
     for row in (_split(line, separator) for line in head):
-        if _share_of_values(row):
+        if row[0][:1].isdigit() or (_share_of_values(row) and not row[0].startswith("#")):
             break
-        above = row
-    agrees = above is None or len(above) == width
-    return float(np.mean(shares)) * (1 if agrees else 0.9)
+        if not row[0].startswith("#"):
+            agrees = len(row) == max(width, 1 + (separator != _NONE))
+    return float(np.mean(shares)), agrees
 
 
 def _split(line: str, separator: str) -> list[str]:
     if separator in (_ALIGNED, _SPACES):
         line, separator = _with_tabs(line, separator), "\t"
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True)) or [""]
 
 
-def _share_of_values(row: list[str]) -> float:
+def _share_of_values(row: list[str], dates: bool = True) -> float:
+    kinds = (Kind.NUMBER, Kind.DATE, Kind.CLOCK) if dates else (Kind.NUMBER,)
     cells = [cell.translate(spelling.PLAIN_CHARACTERS).strip() for cell in row]
-    values = [cell for cell in cells if _is_value(re.sub(r"\d", "9", cell))]
+    values = [cell for cell in cells if _kind(re.sub(r"\d", "9", cell)) in kinds]
     return sum(map(len, values)) / max(sum(map(len, cells)), 1)
-
-
-@lru_cache(4096)
-def _is_value(shape: str) -> bool:
-    return spelling.kind(shape) in (Kind.NUMBER, Kind.DATE, Kind.CLOCK)

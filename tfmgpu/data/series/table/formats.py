@@ -5,25 +5,25 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from tfmgpu.data import chunks as raw
 from tfmgpu.data.chunks import Chunks
 from tfmgpu.data.encoding import Decoder, ascii_compatible, checked
 from tfmgpu.data.series.table import delimited
-from tfmgpu.data.series.table.cells import Grid, check_size, option
+from tfmgpu.data.series.table.cells import Grid, check_bytes, option
+from tfmgpu.data.series.table.layout import Table, find_table
+from tfmgpu.data.series.table.spelling import Kind
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike
 from tfmgpu.log import log
 
-MAX_BYTES = 2**29
 MAX_WORKBOOK_BYTES = 2**27
+_ROWS_OF_NOTES = 10  # A sheet with more rows of numbers than this is a table.
+_ZIP = b"PK\x03\x04"
 _SAVE = "Save it as CSV or xlsx."
 _NOT_TABLES = {
     rb"\xd0\xcf\x11\xe0": f"an xls workbook, or one with a password. {_SAVE}",
@@ -37,41 +37,66 @@ _NOT_TABLES = {
 }
 
 
-def read_grids(
-    path: PathLike, encoding: str | None, decimal: str | None, sheet: str | int | None
-) -> dict[str, Grid]:
-    """Return the file's cells: a grid for each sheet of a workbook, and otherwise just one."""
+def read_table(
+    path: PathLike,
+    encoding: str | None,
+    decimal: str | None,
+    sheet: str | int | None,
+    missing: Collection[str],
+) -> Table:
+    """Return the named columns of a file, in which the words in `missing` count as gaps."""
     source, encoding = str(path), checked(encoding)
     with raw.rereadable(path) as read:
-        _check_bytes(source, Path(path).expanduser().stat().st_size)
+        check_bytes(source, Path(path).expanduser().stat().st_size)
         data = _gathered(read(), source)
-    if data.startswith(b"PK\x03\x04") and not _is_workbook(data, source):
+    if data.startswith(_ZIP) and not _is_workbook(data, source):
         data = _only_member(data, source)
-    if data.startswith(b"PK\x03\x04") and _is_workbook(data, source):
+    if data.startswith(_ZIP) and _is_workbook(data, source):
         from tfmgpu.data.series.table.workbook import read_sheets  # openpyxl is slow to import.
 
-        return read_sheets(data, source, sheet)
-    if sheet is not None:
-        log.warning(f"{source} is not a workbook, so {option('sheet', sheet)} has no effect on it.")
-    if data.startswith(b"PAR1\x15"):
-        return {"": _parquet(data, source)}
-    return {"": delimited.read_grid(_text(data, source, encoding), source, decimal)}
-
-
-def _check_bytes(source: str, size: int, limit: int | None = None) -> None:
-    limit = limit or MAX_BYTES
-    if size > limit:
-        raise Error(
-            f"{source} holds more than {limit >> 20} MiB once unpacked, the limit. Keep only the "
-            "rows and columns that you need, in a CSV file."
+        sheets = read_sheets(data, source, sheet)
+        return _only_table(
+            {name: grid.with_missing(missing) for name, grid in sheets.items()}, source
         )
+    if data.startswith(b"PAR1\x15"):
+        from tfmgpu.data.series.table.parquet import read_columns
+
+        columns = read_columns(data, source)
+        return Table(
+            [replace(column, cells=column.cells.with_missing(missing)) for column in columns]
+        )
+    grid = delimited.read_grid(_text(data, source, encoding), source, decimal)
+    return find_table(grid.with_missing(missing))
+
+
+def _only_table(sheets: dict[str, Grid], source: str) -> Table:
+    """Return the table of the one sheet that has a series in it, among notes and charts."""
+    if not sheets:
+        raise Error(f"{source} has no sheet of cells. Save it again with its data.")
+    with_numbers = {name: grid for name, grid in sheets.items() if Kind.NUMBER in grid.cells.kinds}
+    if len(with_numbers) <= 1:
+        return find_table(next(iter((with_numbers or sheets).values())))
+    tables = {name: find_table(grid) for name, grid in with_numbers.items()}
+    longest = max(table.rows for table in tables.values())
+    first, *others = (
+        name
+        for name, table in tables.items()
+        if table.rows == longest or table.rows > (2 if table.dated else _ROWS_OF_NOTES)
+    )
+    if others:
+        raise Error(
+            f"{source} has a table in each of the sheets {first!r}, {', '.join(map(repr, others))}. "
+            f"Choose one, such as {option('sheet', first)}."
+        )
+    tables[first].notices.append(f"{source}: read sheet {first!r}. For another, give --sheet.")
+    return tables[first]
 
 
 def _gathered(chunks: Chunks, source: str) -> bytes:
     gathered = io.BytesIO()
     for chunk in chunks:
         gathered.write(chunk)
-        _check_bytes(source, gathered.tell())
+        check_bytes(source, gathered.tell())
     return gathered.getvalue()
 
 
@@ -113,7 +138,7 @@ def _is_workbook(data: bytes, source: str) -> bool:
         names = set(archive.namelist())
         if "xl/workbook.xml" in names:
             size = sum(member.file_size for member in archive.infolist())
-            _check_bytes(source, size, MAX_WORKBOOK_BYTES)
+            check_bytes(source, size, MAX_WORKBOOK_BYTES)
             return True
     if names & {"mimetype", "[Content_Types].xml", "Index/Document.iwa"}:
         raise Error(f"{source} is an ods, xlsb, Numbers or other office document. {_SAVE}")
@@ -134,43 +159,6 @@ def _only_member(data: bytes, source: str) -> bytes:
                 f"{source} is a zip archive of {len(members)} files ({names}). Unpack it and name "
                 "the files that you want."
             )
-        _check_bytes(source, members[0].file_size)
+        check_bytes(source, members[0].file_size)
         with archive.open(members[0]) as file:
             return _gathered(raw.as_they_arrive(file), source)
-
-
-def _parquet(data: bytes, source: str) -> Grid:
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(pa.BufferReader(data))
-        rows, width = file.metadata.num_rows + 1, file.metadata.num_columns
-        check_size(source, rows, width, rows * width)
-        size, batches = 0, []
-        for batch in file.iter_batches():
-            batches.append([_spelt(column) for column in batch.columns])
-            size += sum(column.nbytes for column in batches[-1])
-            _check_bytes(source, size)
-    except (pa.ArrowException, OSError) as error:
-        raise Error(f"Cannot read the Parquet file {source} ({error}). {_SAVE}") from error
-    names = [re.sub(r"__index_level_\d+__", "", name) for name in file.schema_arrow.names]
-    by_column = pa.concat_arrays(
-        [
-            part
-            for position, name in enumerate(names)
-            for part in (pa.array([name]), *(batch[position] for batch in batches))
-        ]
-    )
-    by_row = by_column.take(np.arange(rows * width).reshape(width, rows).T.ravel())
-    starts = np.arange(rows + 1, dtype=np.int32) * width
-    lists = [
-        pa.ListArray.from_arrays(starts, cells)
-        for cells in (by_row, pc.replace_substring_regex(by_row, r"^-?\d+\.\d{3}$", r"\0e0"))
-    ]
-    return Grid.of(source, lists[0], None, lists[1])
-
-
-def _spelt(column: pa.Array) -> pa.Array:
-    if pa.types.is_floating(column.type):
-        column = column.cast(pa.float64())
-    return column.cast(pa.string()).fill_null("")

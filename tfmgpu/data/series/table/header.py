@@ -12,7 +12,7 @@ from tfmgpu.errors import Error
 
 _MAX_ROWS = 16
 _NOT_NAMES = re.compile(r"(?i)(tickers?|symbols?|units?)\b")  # As the label of a row.
-_UNIT = re.compile(r"[(\[].*|.*[°%/].*|[-:]+|(yy|dd|mm)\W?(yy|dd|mm).*", re.IGNORECASE)
+_UNIT = re.compile(r"[(\[].*|\S{0,4}[°%/]\S{0,3}|[-:]+|(yy|dd|mm)\W?(yy|dd|mm).*", re.IGNORECASE)
 
 
 @dataclass
@@ -26,25 +26,37 @@ def find(grid: Grid, above: np.ndarray, used: np.ndarray, date_position: int | N
     positions = np.flatnonzero(used)
     values = [position for position in positions if position != date_position]
     label_position = positions[0] if date_position is None else date_position
-    block = {row: _cells(grid, row, len(used)) for row in _block(above)}
+    written = {row: _cells(grid, row) for row in _block(above)}
+    if grid.separator == " " and date_position == 0:
+        timed = bool((grid.kinds[:, 1] == Kind.CLOCK).any())
+        written = {row: _aligned(cells, len(positions), timed) for row, cells in written.items()}
+    if date_position and grid.separator:
+        written = {
+            row: _over_row_names(cells, positions[-1] + 1, date_position)
+            for row, cells in written.items()
+        }
+    block = {row: cells + [""] * (len(used) - len(cells)) for row, cells in written.items()}
 
     def is_header(row: int) -> bool:
         cells = block[row]
         named = sum(bool(cells[position]) for position in positions)
         labelled = spelling.is_called(cells[label_position], "date")
+        if len(written[row]) == 1 < len(positions):  # A title.
+            return False
         return any(cells[position] for position in values) and (
-            labelled or 2 * named >= len(positions) + (grid.widths[row] == 1)
+            labelled or 2 * named >= len(positions) or len(written[row]) == len(positions)
         )
 
     def merit(row: int) -> tuple[int, ...]:
         cells = block[row]
         names = [cells[position] for position in values if cells[position]]
         return (
-            spelling.is_called(cells[label_position], "date", "time", "year", "month"),
+            spelling.is_called(cells[label_position], "date"),
+            spelling.is_called(cells[label_position], "time", "year", "month"),
             not _NOT_NAMES.match(cells[label_position]) or date_position is None,
             not grid.row(row)[0].startswith("#"),
             len(names),
-            2 * sum(map(_is_unit, names)) <= len(names),
+            -sum(map(_is_unit, names)),
             len(set(names)),
             row,
         )
@@ -61,15 +73,21 @@ def find(grid: Grid, above: np.ndarray, used: np.ndarray, date_position: int | N
         )
     rows = [row for row in block if row >= best and (row == best or len(positions) > 1)]
     for row in sorted(block, key=lambda row: abs(row - best)):
-        if row != best and (joined := _told_apart(names, block[row], values, row < best)):
+        adjoins = row == best - 1 or row > best
+        alike = not grid.separator or len(written[row]) == len(written[best])
+        if adjoins and alike and (joined := _told_apart(names, block[row], values, row < best)):
             names = joined
             rows.append(row)
     for row in rows:  # pandas writes the name of the index on a row of its own.
         if row > best and grid.extents[row] == 1 and date_position == 0:
             names[0] = block[row][0]
-    names = names[: grid.widths[best]] if grid.separator and len(set(rows)) == 1 else names
-    if grid.separator == " ":
-        names = _aligned(names[: grid.extents[best]], grid, positions, date_position)
+    if grid.separator:  # Then a header that is too short shows that rows have too many cells.
+        names = names[: max(len(written[row]) for row in rows)]
+    if grid.separator == " " and len(names) > positions[-1] + 1:
+        raise Error(
+            f"{grid.source} has spaces between its cells, and more names in {grid.quote(best)} "
+            "than columns. Put quotes around names that have spaces in them, or save it as CSV."
+        )
     return Header(names, rows)
 
 
@@ -80,11 +98,10 @@ def _block(above: np.ndarray) -> list[int]:
     return rows[max(breaks, default=0) :]
 
 
-def _cells(grid: Grid, row: int, width: int) -> list[str]:
+def _cells(grid: Grid, row: int) -> list[str]:
     cells = [" ".join(cell.split()) for cell in grid.row(row)]
     cells[0] = cells[0].lstrip("# ") or cells[0]
-    cells = ["" if re.fullmatch(r"Unnamed: \d+(_level_\d+)?", cell) else cell for cell in cells]
-    return cells + [""] * (width - len(cells))
+    return ["" if re.fullmatch(r"Unnamed: \d+(_level_\d+)?", cell) else cell for cell in cells]
 
 
 def _is_rule(cells: list[str]) -> bool:
@@ -115,20 +132,17 @@ def _told_apart(
     return joined if distinct(names) < distinct(joined) == len(values) else None
 
 
-def _aligned(
-    names: list[str], grid: Grid, positions: np.ndarray, date_position: int | None
-) -> list[str]:
-    """With spaces between cells, neither an unnamed date nor a time of day has a header cell."""
-    lacking = len(positions) - len(names)
-    if lacking < 0 and date_position is not None and len(names) > grid.extents[-1]:
-        raise Error(
-            f"{grid.source} has spaces between its cells, and more names ({', '.join(names)}) than "
-            "columns. Put quotes around names that have spaces in them, or save it as CSV."
-        )
-    if date_position == 0 and lacking > 0:
-        timed = (grid.kinds[:, 1] == Kind.CLOCK).any()
-        if lacking > timed and not spelling.is_called(names[0], "date", "time"):
-            names, lacking = ["", *names], lacking - 1
-        if timed and lacking:
-            names = [names[0], "", *names[1:]]
+def _over_row_names(names: list[str], width: int, date_position: int) -> list[str]:
+    """R writes no header cell over the names of its rows. The name of the dates shows that."""
+    if len(names) == width - 1 and spelling.is_called(names[date_position - 1], "date", "time"):
+        return ["", *names]
+    return names
+
+
+def _aligned(names: list[str], width: int, timed: bool) -> list[str]:
+    """With spaces between cells, neither an unnamed date nor its time of day has a header cell."""
+    if width - len(names) == 1 + timed and not spelling.is_called(names[0], "date", "time"):
+        names = ["", *names]
+    if width - len(names) == 1 and timed:
+        names = [names[0], "", *names[1:]]
     return names

@@ -1,7 +1,7 @@
 """Finds the table among a file's rows: below titles and headers, and above totals and notes."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow.compute as pc
@@ -11,22 +11,29 @@ from tfmgpu.data.series.table.cells import Column, Grid, option
 from tfmgpu.data.series.table.spelling import Kind
 from tfmgpu.errors import Error
 
+_NUMBERED_NOTES = 3  # More lines around a table that begin with a number or a date are data.
 _SUMMARY = re.compile(
     r"(?i)(grand |sub)?(totals?|totale|totaal|sum|summe|gesamt|somme|mean|average|avg|median"
     r"|min(imum)?|max(imum)?|std|count|итого|合计|合計)\b"
 )
+_ALMOST_NUMBER = re.compile(r"(?i)(\S+ )?\W?(\d\S*|inf|infinity)")
+_SHORT = re.compile(r"(?![#`])[^\s:]+|[^\s:#]+ \W?\d\S*")  # Too short for a note.
 
 
 @dataclass
 class Table:
     columns: list[Column]
-    separator: str | None
-    dated: bool  # Whether some column is plainly one of dates.
-    notices: list[str]
+    separator: str | None = None
+    dated: bool = False  # Whether some column is plainly one of dates.
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def rows(self) -> int:
+        return len(self.columns[0].lines)
 
 
 def find_table(grid: Grid) -> Table:
-    if not grid.extents.any():
+    if (grid.cells.kinds <= Kind.MISSING).all():
         raise Error(f"{grid.source} is empty. Export or download it again.")
     if not (grid.kinds == Kind.NUMBER).any():
         row = np.flatnonzero(grid.extents)[:2][-1]
@@ -45,15 +52,21 @@ class _Layout:
         self.notices: list[str] = []
         is_number, is_date = kinds == Kind.NUMBER, kinds == Kind.DATE
         valued = (is_number | is_date).any(axis=1)
-        numbers, dates = is_number.sum(axis=0), is_date.sum(axis=0)
-        others = (kinds[valued] > Kind.NUMBER).sum(axis=0)
+        dates = is_date.sum(axis=0)
+        self.date_position = int(dates.argmax()) if 2 * dates.max() >= valued.sum() else None
+        if self.date_position is not None and is_number[is_date[:, self.date_position]].any():
+            valued = is_date[:, self.date_position]
+        self.width = int(np.bincount(grid.widths[valued]).argmax())
+        numbers, others = is_number[valued].sum(axis=0), (kinds[valued] > Kind.NUMBER).sum(axis=0)
+        if grid.separator and numbers[: self.width].any():
+            numbers[self.width :] = 0
+        # Which columns hold numbers, and which belong to the table at all.
         self.numeric = (numbers > 0) & (numbers >= np.minimum(others, numbers.max()))
-        self.used = (kinds[valued] > Kind.EMPTY).sum(axis=0) * 2 >= valued.sum()
-        self.used |= self.numeric & (numbers > 1)
+        self.used = 2 * (kinds[valued] > Kind.EMPTY).sum(axis=0) >= valued.sum()
+        self.used |= self.numeric & (numbers >= min(2, numbers.max()))
+        # How many numbers and words each row has in the columns of numbers.
         self.numbers = is_number[:, self.numeric].sum(axis=1)
         self.words = (kinds[:, self.numeric] > Kind.NUMBER).sum(axis=1)
-        self.width = int(np.bincount(grid.widths[valued]).argmax())
-        self.date_position = int(dates.argmax()) if 2 * dates.max() >= valued.sum() else None
         if self.date_position is None:
             self.fits = (self.numbers > 0) & (self.words == 0)
             if grid.separator:
@@ -72,11 +85,11 @@ class _Layout:
         above = filled[filled < first]
         names = header.find(grid, above, self.used, self.date_position)
         rows = self._without_insertions(np.arange(first, last + 1), names.rows)
+        self._refuse_lost_data(np.append(above, filled[filled > last]), len(rows))
         self._mention(filled[filled > last], "below the table")
-        unused = [row for row in above if row not in names.rows]
-        beneath = [row for row in unused if row > max(names.rows, default=0)]
-        lost = [row for row in unused if self.numbers[row] or (row in beneath and self.width == 1)]
-        self._mention(np.array(lost), "above the table")
+        titles = np.setdiff1d(above, names.rows)
+        # In a lone column, a word among the first values cannot be told from a header.
+        self._mention(titles[(self.numbers[titles] > 0) | (self.width == 1)], "above the table")
         if grid.separator:
             self._check_widths(rows, names)
         columns = self._columns(rows, names)
@@ -122,6 +135,8 @@ class _Layout:
             return bool(len(above) or grid.widths[row] > 1)
         if grid.row(row)[0].startswith("#") and grid.kinds[row, 0] == Kind.TEXT:
             return False
+        if self.width == 1 and self.words[row]:
+            return row - 1 in above[-1:] and bool(_ALMOST_NUMBER.fullmatch(self._label(row)))
         if not self.numbers[row]:
             gaps = self.date_position is None and not self.words[row]
             ruled = "---" in "".join(grid.row(row))
@@ -139,7 +154,7 @@ class _Layout:
         return bool(unlabelled and not tickers and self._under_header(above))
 
     def _under_header(self, above: np.ndarray) -> bool:
-        return bool(len(above)) and any(
+        return any(
             2 * (self.numbers[row] + self.words[row]) > self.numeric.sum() for row in above[-1:]
         )
 
@@ -154,6 +169,10 @@ class _Layout:
         if self.date_position is None:
             gaps = (self.words[below] == 0) & self.grid.kinds[below][:, self.numeric].any(axis=1)
             faulty = gaps | (self.numbers[below] > 0)
+            if self.width == 1:
+                faulty |= np.array(
+                    [bool(_SHORT.fullmatch(self._label(row))) for row in below], bool
+                )
             # Past a blank line or a total come notes, whatever they hold.
             for row in below[faulty]:
                 if row != last + 1 or self._is_summary(row, fitting[0]):
@@ -182,10 +201,20 @@ class _Layout:
         if self.date_position is None and 2 * blank.sum() < len(rows) - 1:
             # Without dates a row's place is its time, so an empty row is a gap in the series.
             dropped &= (grid.widths[rows] < self.width) & (self.used.sum() > 1)
+            if len(gaps := rows[blank & ~dropped]):
+                self.notices.append(
+                    f"{grid.source} has no dates, so its empty line {grid.lines[gaps[0]]} and any "
+                    "others like it are read as missing values."
+                )
         odd = np.flatnonzero(~self.fits[rows] & ~blank)
         starts = grid.column(0, rows[odd]).cells
         comments = np.asarray(pc.starts_with(starts.text, "#")) & (starts.kinds == Kind.TEXT)
+        if self.date_position is not None:
+            comments &= grid.kinds[rows[odd], self.date_position] != Kind.DATE
+        elif grid.row(rows[self.fits[rows].argmax()])[0].startswith("#"):
+            comments[:] = False  # They are labels, such as #12.
         dropped[odd[comments]] = True
+        self._mention(rows[odd[comments]], "within the table")
         repeats = np.asarray(
             pc.is_in(starts.text, grid.column(0, np.array(header_rows, int)).cells.text)
         )
@@ -193,6 +222,16 @@ class _Layout:
         for index in odd[repeats]:
             dropped[index] |= grid.row(rows[index]) in headers
         return rows[~dropped]
+
+    def _refuse_lost_data(self, outside: np.ndarray, kept: int) -> None:
+        """Refuse to take for titles or notes what is more data, laid out in another way."""
+        starts = self.grid.column(0, outside).cells.plain
+        lost = outside[np.asarray(pc.match_substring_regex(starts, r"^-?\d[^\pL]*\d|^-?\d+$"))]
+        if len(lost) > min(kept, _NUMBERED_NOTES):
+            raise Error(
+                f"{self.grid.source} has {len(lost):,} lines that look like data but are not laid "
+                f"out like its table, such as {self.grid.quote(lost[0])}. Keep one table in a file."
+            )
 
     def _mention(self, rows: np.ndarray, where: str) -> None:
         rows = np.array([row for row in rows[:1000] if self.grid.row(row)[0][:3] != "```"])
@@ -215,16 +254,16 @@ class _Layout:
         if long.any():
             row = rows[long.argmax()]
             advice = "Put quotes around any cell that has the separator in it"
-            if grid.separator == "," and self.date_position is None:
-                advice += f", or for one column of decimal commas give {option('decimal', ',')}"
         elif short.any():
             row = rows[short.argmax()]
             advice = "Complete the line or delete it: it does not show which cells are missing"
         else:
             return
+        if grid.separator == "," and self.date_position is None and not names.cells:
+            advice += f". If it is one column with decimal commas, give {option('decimal', ',')}"
         raise Error(
-            f"{grid.source} has {grid.widths[row]} cells in {grid.quote(row)}, but its table has "
-            f"{width} columns. {advice}."
+            f"The table in {grid.source} is {width} cells wide, but {grid.quote(row)} has "
+            f"{grid.widths[row]}. {advice}."
         )
 
     def _columns(self, rows: np.ndarray, names: header.Header) -> list[Column]:

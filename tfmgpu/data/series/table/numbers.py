@@ -16,7 +16,7 @@ from tfmgpu.log import log
 
 _OTHER = {".": ",", ",": "."}
 _MARK_NAMES = {".": "point", ",": "comma"}
-_SENTINELS = (-99, -99.9, -99.99, -200, -999, -999.9, -999.99, -999.25, -9999, -9999.9, -99999)
+_SENTINEL = re.compile(r"-200|-99(\.9+)?|-999\.25|-?999+(\.9+)?")
 
 
 @dataclass
@@ -34,8 +34,7 @@ class _Alike:
         self.witness = self.rows[0]
         self.written = digits.strip("9 '")[:1]
         # No program groups thousands before an exponent, or writes a group after a zero.
-        self.settled = bool(self.parts["exponent"]) and len(self.marks) == 2
-        self.settled |= bool(self.parts["exponent"]) and self.marks == {"."}
+        self.settled = bool(self.parts["exponent"]) and "." in self.marks
         if (
             self.in_doubt
             and (zero := pc.index(pc.starts_with(self.digits, "0"), True).as_py()) >= 0
@@ -93,11 +92,15 @@ class _Numbers:
         doubtful = [group for group in self.groups if group.in_doubt]
         if given or witnesses or not doubtful:
             return given or next(iter(witnesses), ".")
-        if len(elsewhere) == 1:
+        written = {group.written for group in doubtful}
+        grouped = self._seem_grouped(doubtful)
+        if len(elsewhere) == 1 and not (grouped and written == elsewhere):
             return next(iter(elsewhere))
+        dollars = all(group.unit in ("$", "£") for group in doubtful)
+        likely = (written == {"."} and not grouped) or (written == {","} and (grouped or dollars))
         row = min(group.rows[0] for group in doubtful)
-        if not elsewhere and self._suggests_point(doubtful, style):
-            if doubtful[0].written == "," or style.separator not in (",", "\0"):
+        if likely and not elsewhere and not style.continental:
+            if written == {","} or style.separator not in (",", "\0"):
                 log.warning(
                     f"{column.has(row)}, which is read as {doubtful[0].values('.')[0]:g}. If the "
                     f"file has decimal commas, give {option('decimal', ',')}."
@@ -109,18 +112,12 @@ class _Numbers:
             "decimal commas."
         )
 
-    def _suggests_point(self, doubtful: list[_Alike], style: "Style") -> bool:
-        written = {group.written for group in doubtful}
-        if len(written) > 1 or style.continental:
-            return False
-        # 987 beside 1,234 speaks for thousands, and beside 1.234 too.
+    def _seem_grouped(self, doubtful: list[_Alike]) -> bool:
+        """987 beside 1,234 speaks for thousands, and beside 1.234 too."""
         whole = [group.values(".") for group in self.groups if not group.written]
         largest = max((np.abs(values).max() for values in whole), default=0)
-        small = max(np.abs(group.values(group.written)).max() for group in doubtful)
-        grouped = max(small, 99) < largest < 1000
-        if written == {"."}:
-            return not grouped
-        return grouped or all(group.unit in ("$", "£") for group in doubtful)
+        as_decimals = np.concatenate([group.values(group.written) for group in doubtful])
+        return bool(max(np.median(np.abs(as_decimals)), 99) < largest < 1000)
 
     def values(self, mark: str) -> np.ndarray:
         values = np.full(len(self.column.lines), np.nan)
@@ -213,14 +210,17 @@ def _holds_numbers(column: Column) -> bool:
 
 
 def _mention_sentinel(source: str, columns: dict[str, np.ndarray]) -> None:
-    """Point out a value such as -999 that stands far below all the others, again and again."""
+    """Point out a value such as -999 that stands far from all the others, again and again."""
     for name, values in columns.items():
-        lowest = np.fmin.reduce(values, initial=0)
-        count = np.count_nonzero(values == lowest)
-        if lowest in _SENTINELS and count > 1 and not (values[values > lowest] < lowest / 2).any():
-            shown = int(lowest) if lowest.is_integer() else float(lowest)
-            log.warning(
-                f"Column {name!r} of {source} has {shown} in {count:,} rows, far below its other "
-                f"values. If that means missing, give {option('missing_value', shown)}."
-            )
-            return
+        for extreme in (np.fmin.reduce(values), np.fmax.reduce(values)):
+            shown = int(extreme) if extreme.is_integer() else float(extreme)
+            if not _SENTINEL.fullmatch(str(shown)):
+                continue
+            others = values[(values != extreme) & ~np.isnan(values)]
+            count = np.count_nonzero(values == extreme)
+            if count > 1 and len(others) and (others / extreme < 0.5).all():
+                log.warning(
+                    f"Column {name!r} of {source} has {shown} in {count:,} rows, far from its other "
+                    f"values. If that means missing, give {option('missing_value', shown)}."
+                )
+                return

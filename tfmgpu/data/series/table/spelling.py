@@ -30,7 +30,7 @@ PLAIN_CHARACTERS = {
 _MISSING = re.compile(
     r"""[-.?*_:/…]+ | -?nan%? | <?n[./]?[ad]\.?>? | nat | null | \(null\) | none | nil | \\n
       | missing | no[ ]data | not[ ]available | undefined | k\.[ ]?a\.
-      | \#(?:n/a(?:[ ].*)? | na | nv | div/\d! | (?:value|ref|num|null|wert)! | name\?)""",
+      | \#(?:n/a(?:[ ].*)? | na | nv | div/\d! | [a-z]+[!?])""",
     re.VERBOSE | re.IGNORECASE,
 )
 
@@ -109,7 +109,8 @@ _STAMPS = [
     re.compile(pattern, re.VERBOSE | re.IGNORECASE)
     for pattern in (
         rf"""(?:{_WEEKDAY},?[ ])? (?P<day>{_DAY}) (?:,?[ ]\(?{_WEEKDAY}\)?)?
-             (?:(?:[t_:]|,?[ ]+(?:at[ ]|-[ ])?) {_CLOCK} {_ZONE} (?P<year>[ ]\d{{4}})? )?""",
+             (?:(?:[t_] | ,?[ ]+(?:at[ ]|-[ ])? | (?<=[a-z/]\d{{4}}):)
+                {_CLOCK} {_ZONE} (?P<year>[ ]\d{{4}})? )?""",
         rf"""(?P<day>\d{{8}}) [-t_ ]? (?P<hour>\d\d) (?P<minute>\d\d)?
              (?:(?P<second>\d\d) (?:\.(?P<fraction>\d+))? )? {_ZONE}""",
         rf"{_CLOCK} {_ZONE} ,?[ ] (?P<day>{_DAY})",
@@ -152,14 +153,15 @@ def kind(shape: str) -> Kind:
 
 _DATE_NAMES = (
     "date datetime timestamp datum data fecha dato päivämäärä tarih tanggal дата 日期 日付 날짜 일자 "
-    "dt ds unix epoch zeitstempel"
+    "dt ds yyyymmdd yyyymm unix epoch zeitstempel"
 )
 # What a column of dates, or of one part of them, is called.
 NAMES = {
     role: frozenset(names.split())
     for role, names in {
         "date": _DATE_NAMES,
-        "time": "time ts zeit uhrzeit heure hora ora tijd время 时间 時刻 時間 hhmm period",
+        "time": "time ts zeit uhrzeit heure hora ora tijd время 时间 時刻 時間 hhmm",
+        "period": "period periode période periodo período",
         "year": "year yr yyyy yy jahr année annee año ano anno jaar год 年",
         "quarter": "quarter qtr quartal trimestre",
         "month": "month mo mon mnth mm monat mois mes mês mese maand месяц 月",

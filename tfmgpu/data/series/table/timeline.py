@@ -14,7 +14,7 @@ from tfmgpu.errors import Error, unknown_name
 from tfmgpu.log import log
 
 _PARTS = ("year", "month", "day", "hour", "minute", "second")
-_PERIODS = ("time", "year", "quarter", "month", "week", "day")
+_PERIODS = ("time", "period", "year", "quarter", "month", "week", "day")
 
 
 @dataclass
@@ -42,7 +42,7 @@ def find_timeline(
     else:
         column = parts["date"]
     if not parts.keys() & {"time", "hour"}:
-        parts |= _time_columns(column, others)
+        parts |= _time_columns(column, others, is_split="day" in parts)
     if parts.keys() & {"time", "hour"}:
         if dates.is_pattern(date_format) and not {"%H", "%I"} & _directives(date_format):
             days = dates.read_dates(column.take(np.flatnonzero(column.filled)), date_format)
@@ -100,11 +100,7 @@ def _found(columns: list[Column], date_format: str | None) -> dict[str, Column]:
         best = max(spelt, key=lambda column: (is_called(column.name, "date"), _distinct(column)))
         rivals = counted[:1] or list(parts.values())
         if not rivals or is_called(best.name, "date") or _distinct(best) >= _distinct(*rivals):
-            if len(spelt) > 1:
-                log.warning(
-                    f"{best.source} has several columns of dates, and {best.name!r} is used. To "
-                    "use another, give --date_column."
-                )
+            _check_rivals(best, spelt)
             return {"date": best}
     if counted:
         return {"date": counted[0]}
@@ -115,7 +111,7 @@ def _found(columns: list[Column], date_format: str | None) -> dict[str, Column]:
             return {"date": column}
     if parts:
         return parts
-    for column in full:  # Rather an error than rows that may be newest first.
+    for column in columns:  # Rather an error than rows that may be newest first.
         if _fails_as_dates(column) or (date_format and is_called(column.name, "date")):
             return {"date": column}
     _mention_falling_time(full)
@@ -140,12 +136,12 @@ def _all_match(column: Column, pattern: str) -> bool:
     return bool(pc.all(pc.match_substring_regex(texts, f"^({pattern})$")).as_py())
 
 
-def _within(column: Column, low: int, high: int) -> bool:
+def _within(column: Column, low: int, high: int, share: float = 0.9) -> bool:
     """Whether a column is one of whole numbers, and most of them are in a range."""
     texts = dates.whole(column).filter(column.filled)
     numbers = texts.filter(pc.match_substring_regex(texts, r"^\d{1,9}$")).cast(pa.int64())
     values = numbers.to_numpy()
-    return bool(((values >= low) & (values <= high)).sum() > 0.9 * len(texts))
+    return bool(((values >= low) & (values <= high)).sum() > share * len(texts))
 
 
 def _is_clock(column: Column) -> bool:
@@ -191,20 +187,44 @@ def _are_dates_by_their_look(column: Column, is_first: bool) -> bool:
     if not column.mostly(Kind.NUMBER):
         return False
     if is_called(column.name, *_PERIODS) or "time" in spelling.words(column.name):
-        years = is_called(column.name, "time") and _within(column, 1800, 2100)
-        return _is_stamp(column) or (years and _is_sorted(column))
-    if not is_first or not _is_sorted(column):
+        years = is_called(column.name, "time", "period") and _within(column, 1800, 2100)
+        if _is_stamp(column) or (years and _is_sorted(column)):
+            return True
+    if not _all_match(column, r"\d+") or not _is_sorted(column):
         return False
-    if column.named:
-        return _all_match(column, r"(19|20)\d\d[01]\d[0-3]\d") and dates.spells_dates(column)
-    return _is_stamp(column) and _all_match(column, r"\d+")
+    if _all_match(column, r"(19|20)\d\d[01]\d[0-3]\d") and dates.spells_dates(column):
+        return True
+    if is_first and _all_match(column, r"(18|19|20)\d\d"):
+        steps = np.diff(dates.whole(column).filter(column.filled).cast(pa.int64()).to_numpy())
+        return len(steps) > 1 and bool((np.abs(steps) == 1).all())
+    return is_first and not column.named and _is_stamp(column)
 
 
 def _fails_as_dates(column: Column) -> bool:
-    if not is_called(column.name, "date", *_PERIODS) or not column.mostly(Kind.TEXT):
-        return False
-    digits = pc.match_substring_regex(column.cells.plain.filter(column.filled), r"\d.*\d")
-    return bool(pc.all(digits).as_py())
+    """Whether a column was surely meant as dates, though they are few or cannot be read."""
+    is_date = spelling.words(column.name) in (["date"], ["datum"], ["fecha"])
+    if is_date and (column.mostly(Kind.DATE) or _all_match(column, r"\d{6,8}")):
+        return True
+    is_period = is_called(column.name, "date", *_PERIODS)
+    return is_period and column.mostly(Kind.TEXT) and _all_match(column, r".*\d.*\d.*")
+
+
+def _check_rivals(best: Column, spelt: list[Column]) -> None:
+    for column in spelt:
+        same_name = (
+            column.name.rstrip(".0123456789") == best.name.rstrip(".0123456789")
+            and "." in column.name + best.name
+        )
+        if same_name and not column.cells.text.equals(best.cells.text):
+            raise Error(
+                f"{best.source} has tables side by side, whose dates {best.name!r} and "
+                f"{column.name!r} differ. Put each in a file of its own."
+            )
+    if len(spelt) > 1:
+        log.warning(
+            f"{best.source} has several columns of dates, and {best.name!r} is used. To use "
+            "another, give --date_column."
+        )
 
 
 def _mention_falling_time(columns: list[Column]) -> None:
@@ -227,7 +247,8 @@ def _parts(columns: list[Column]) -> dict[str, Column]:
             free = all(column is not part for part in parts.values())
             if free and is_called(column.name, role):
                 fits = column.mostly(Kind.TEXT) and role in ("month", "quarter")
-                if fits or _within(column, int(role != "year"), highest):
+                # A slip or two among them should be an error, and not hide the column.
+                if fits or _within(column, 0, highest, share=0.5):
                     parts[role] = column
                     return True
         return False
@@ -237,7 +258,8 @@ def _parts(columns: list[Column]) -> dict[str, Column]:
     if take("month", 12):
         take("day", 31)
     elif not (take("day of year", 366) or take("week", 53) or take("quarter", 4)):
-        take("day", 366)
+        if take("day", 366) and _within(parts["day"], 0, 31):  # Of a month that was not found.
+            del parts["day"]
     if "month" in parts and "day" not in parts and (take("day of year", 366) or take("week", 53)):
         del parts["month"]
     short_years = "day" in parts and "month" in parts and _all_match(parts["year"], r"\d\d")
@@ -262,7 +284,7 @@ def _day_from_parts(parts: dict[str, Column]) -> Column:
     return replace(parts["year"].rewritten(whole), name="date")
 
 
-def _time_columns(days: Column, others: list[Column]) -> dict[str, Column]:
+def _time_columns(days: Column, others: list[Column], is_split: bool) -> dict[str, Column]:
     """The columns that hold the time of day, if the dates do not."""
     if pc.any(pc.match_substring_regex(_without_midnight(days), r"\d:\d\d|\d{9}")).as_py():
         return {}
@@ -271,10 +293,11 @@ def _time_columns(days: Column, others: list[Column]) -> dict[str, Column]:
     for column in sorted(others, key=lambda column: not is_called(column.name, "time", "hour")):
         called = is_called(column.name, "time", "hour")
         if _is_clock(column) and (repeat or not column.named or (called and _is_time(column))):
+            halves = [other for other in others if _all_match(other, r"(?i:[ap]\.?m\.?)")]
+            return {"time": column} | ({"half": halves[0]} if halves else {})
+        if repeat and called and _is_time_in_digits(column):
             return {"time": column}
-        if repeat and called and (_within(column, 0, 235959) or _all_match(column, r"\d\d?\.\d\d")):
-            if not _within(column, 0, 24):
-                return {"time": column}
+        if (repeat or is_split) and called and _within(column, 0, 24):
             found = {"hour": column}
             for role in ("minute", "second"):
                 named = [other for other in others if is_called(other.name, role)]
@@ -284,6 +307,13 @@ def _time_columns(days: Column, others: list[Column]) -> dict[str, Column]:
                     found[role] = named[0]
             return found
     return {}
+
+
+def _is_time_in_digits(column: Column) -> bool:
+    """Whether numbers are times such as 930 or 9.30, and not a count or hours with decimals."""
+    if _all_match(column, r"\d\d?(\.\d\d)?"):
+        return bool(pc.any(pc.ends_with(column.cells.plain, ".30")).as_py())
+    return _within(column, 0, 235959)
 
 
 def _is_time(column: Column) -> bool:
@@ -305,15 +335,15 @@ def _with_time(days: Column, parts: dict[str, Column]) -> Column:
             f"{column.has(untimed.argmax())}, where a time of day should be. Mend or delete the "
             f"line, or take the rows in the file's order with {option('date_column', 'none')}."
         )
-    if "hour" in parts or _within(column, 0, 24):
+    if "hour" in parts or _all_match(column, r"\d\d?"):
         fields = [parts.get(role) for role in ("minute", "second")]
         padded = [pc.utf8_lpad(dates.whole(field), 2, "0") if field else "00" for field in fields]
         times = _joined([dates.whole(column), *padded], ":")
-    elif _within(column, 0, 235959):  # 930 or 93000.
+    elif _all_match(column, r"\d{1,6}"):  # 930 or 93000.
         digits = pc.utf8_lpad(dates.whole(column), 4 if _within(column, 0, 2400) else 6, "0")
         times = pc.utf8_rtrim(pc.replace_substring_regex(digits, r"(\d\d)", r"\1:"), ":")
     else:
-        times = column.cells.text
+        times = _joined([parts[role].cells.text for role in ("time", "half") if role in parts], " ")
     return days.rewritten(
         pc.if_else(days.filled, _joined([_without_midnight(days), times], " "), "")
     )

@@ -1,0 +1,345 @@
+"""However a table is laid out and saved, it gives the clean file's frame or a clear error."""
+
+import bz2
+import datetime
+import gzip
+import io
+import lzma
+import random
+import zipfile
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+
+from tfmgpu import Error
+from tfmgpu.data.series.reader import read_series
+from tfmgpu.data.series.table import cells, formats
+
+HEAD = "Date,Close,Volume\n"
+ROWS = ["2024-01-02,10.5,1200\n", "2024-01-03,11.25,900\n", "2024-01-04,-3,15000\n"]
+BODY = "".join(ROWS)
+CLEAN = HEAD + BODY
+EXPECTED = pd.DataFrame(
+    {"Close": [10.5, 11.25, -3.0], "Volume": [1200.0, 900.0, 15000.0]},
+    pd.DatetimeIndex(["2024-01-02", "2024-01-03", "2024-01-04"], name="Date").as_unit("us"),
+)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **options):
+        path = tmp_path / "series.csv"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_series(path, **options)
+
+    return read
+
+
+def zipped(**files):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    return saved(book)
+
+
+def saved(book):
+    buffer = io.BytesIO()
+    book.save(buffer)
+    return buffer.getvalue()
+
+
+CELLS = [["Date", "Close", "Volume"], *EXPECTED.reset_index().to_numpy().tolist()]
+SAME = {
+    "clean": CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "double spaced": CLEAN.replace("\n", "\n\n"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "spaces": CLEAN.replace(",", " "),
+    "aligned": CLEAN.replace(",", "    "),
+    "semicolons": CLEAN.replace(",", ";").replace(".", ","),
+    "spaces and decimal commas": CLEAN.replace(",", " ").replace(".", ","),
+    "sep line": "sep=^\n" + CLEAN.replace(",", "^"),
+    "padded": CLEAN.replace(",", " , "),
+    "quoted": '"' + CLEAN.replace(",", '", "').replace("\n", '"\n"')[:-1],
+    "trailing separators": CLEAN.replace("\n", ",,\n") + ",,,,\n" * 9,
+    "trailing separators in rows only": HEAD + BODY.replace("\n", ",\n"),
+    "markdown": "|Date|Close|Volume|\n|---|--:|--:|\n|"
+    + BODY.replace(",", "|").replace("\n", "|\n|")[:-1],
+    "fenced": f"```csv\n{CLEAN}```\n",
+    "title": f"Prices, as of 2024-01-05\n\n{CLEAN}",
+    "title that is a date": f"2024-01-05\n{CLEAN}",
+    "title with a stray quote": f'"Big" Inc.\n{CLEAN}',
+    "metadata": f"Station,Berlin\nLatitude,52.5\nExported,2024-01-05\n{CLEAN}",
+    "long preamble": "# A note; with, all | sorts of marks\n" * 200 + CLEAN,
+    "a table of metadata": f"latitude,longitude,elevation,offset\n52.5,13.4,38,0\n\n{CLEAN}",
+    "commented header": f"# Source: us\n# {CLEAN}",
+    "units": f"{HEAD},USD,shares\n{BODY}",
+    "labelled units": f"{HEAD}yyyy-mm-dd,[USD],[1]\n{BODY}",
+    "groups": f"When,Values,\n{CLEAN}",
+    "tickers": f"Price,Close,Volume\nTicker,AAPL,AAPL\nDate,,\n{BODY}",
+    "tickers first": f"Ticker,AAPL,AAPL\nPrice,Close,Volume\nDate,,\n{BODY}",
+    "numeric tickers": f"{HEAD},7203,7203\n{BODY}",
+    "total": f"{CLEAN}Total,18.75,17100\n",
+    "notes": f"{CLEAN}\nSource: us, 2024\n3 rows\n2024-01-05\n",
+    "comment inside": f"{HEAD}{ROWS[0]}# restarted\n{ROWS[1]}{ROWS[2]}",
+    "joined files": f"{HEAD}{ROWS[0]}{ROWS[1]}\ufeff{HEAD}{ROWS[1]}{ROWS[2]}",
+    "newest first": HEAD + "".join(ROWS[::-1]),
+    "unsorted": HEAD + ROWS[1] + ROWS[2] + ROWS[0],
+    "utf-8 mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 unmarked": CLEAN.encode("utf-16-be"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "bzip2": bz2.compress(CLEAN.encode("utf-16")),
+    "xz": lzma.compress(CLEAN.encode()),
+    "zip": zipped(**{"a.csv": CLEAN, "__MACOSX/._a.csv": "x", "README.txt": "x"}),
+    "parquet": EXPECTED.to_parquet(),
+    "xlsx": workbook(Notes=[["By us"], ["Rows", 3]], Data=[["Title"], [], *CELLS, ["Sum", 1, 2]]),
+    "xlsx of text": workbook(Data=[line.split(",") for line in CLEAN.split()]),
+    "xlsx off the corner": workbook(Data=[[], *([None, *row] for row in CELLS)]),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_gives_the_clean_frame(read, name):
+    pd.testing.assert_frame_equal(read(SAME[name]), EXPECTED, check_exact=True)
+
+
+@pytest.mark.parametrize(
+    ("head", "names"),
+    [
+        ("", ["column_2", "column_3"]),
+        ("A title\n", ["column_2", "column_3"]),
+        (",a,b\n", ["a", "b"]),
+        ("date,0,1\n", ["0", "1"]),
+        (",0,1\n", ["0", "1"]),
+        ("Päivä,1M,10\n", ["1M", "10"]),
+        ("Date,a,a\n", ["a", "a.1"]),
+        ("Date,,b\n", ["column_2", "b"]),
+        ("Date,a,b,c\n", ["a", "b", "c"]),
+        ('Date,"Adj\nClose",b\n', ["Adj Close", "b"]),
+        ("Price,Close,Close\nTicker,A,B\nDate,,\n", ["Close A", "Close B"]),
+        (",A,B\nDate,Close,Close\n", ["A Close", "B Close"]),
+        ("Päivä,Lämpö,Paine\n,°C,hPa\n", ["Lämpö", "Paine"]),
+        ("Asema,Oulu,Suomi\nPäivä,Lämpö,Paine\n", ["Lämpö", "Paine"]),
+        ("time,WDIR,WSPD\ntime,degT,m/s\n", ["WDIR", "WSPD"]),
+        ("From Ibbotson, Inc.\n\n,a,b\n", ["a", "b"]),
+        ("TOA5,x,y\nTIMESTAMP,a,b\nTS,Volts,Deg C\n,Avg,Smp\n", ["a", "b"]),
+    ],
+)
+def test_names_the_columns(read, head, names):
+    frame = read(head + BODY)
+    assert list(frame) == names
+    np.testing.assert_array_equal(frame.iloc[:, :2], EXPECTED)
+
+
+def test_row_names_from_r_have_no_header_cell(read):
+    frame = read('"date","x"\n"1","2024-01-02",5\n"2","2024-01-03",6\n')
+    assert frame["x"].to_dict() == {pd.Timestamp("2024-01-02"): 5, pd.Timestamp("2024-01-03"): 6}
+
+
+def test_names_of_months_alone_are_text(read):
+    assert read("m,x\nJan,5\nFeb,6\n").to_dict("list") == {"m": ["Jan", "Feb"], "x": [5, 6]}
+
+
+def test_merged_group_names_reach_all_their_columns(read):
+    frame = read(",A,,B,\nDate,Open,Close,Open,Close\n2024-01-02,1,2,3,4\n")
+    assert list(frame) == ["A Open", "A Close", "B Open", "B Close"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "when  Adj Close\n2024-01-02 09:30  1.5\n2024-01-02 09:31  2.5\n",
+        'when "Adj Close"\n2024-01-02 09:30 1.5\n2024-01-02 09:31 2.5\n',
+        '"Adj Close"\n2024-01-02 09:30 1.5\n2024-01-02 09:31 2.5\n',
+    ],
+)
+def test_spaces_between_cells_and_within_them(read, content):
+    frame = read(content)
+    assert frame["Adj Close"].to_dict() == {
+        pd.Timestamp("2024-01-02 09:30"): 1.5,
+        pd.Timestamp("2024-01-02 09:31"): 2.5,
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "columns"),
+    [
+        ("0\n1\n2\n", {"column_1": [0, 1, 2]}),
+        ("value\n0\n1\n2\n", {"value": [0, 1, 2]}),
+        ("value\n1,5\n2,25\n", {"value": [1.5, 2.25]}),
+        ("value\n1,5\n2\n3,25\n", {"value": [1.5, 2, 3.25]}),
+        ("Total sales\n1 234,5\n987,25\n", {"Total sales": [1234.5, 987.25]}),
+        ("1,5\n2,25\n3,7\n", {"column_1": [1, 2, 3], "column_2": [5, 25, 7]}),
+        ("a b\n100 200\n300 400\n", {"a": [100, 300], "b": [200, 400]}),
+        ("value\nNA\n1\n\n3\n4\nNA\n", {"value": [np.nan, 1, np.nan, 3, 4, np.nan]}),
+        (
+            "a,b\n1,2\n\n3,4\n,\n5,6\n7,\n",
+            {"a": [1, 3, np.nan, 5, 7], "b": [2, 4, np.nan, 6, np.nan]},
+        ),
+        ("a,b\n1,2\n3,4\nTotal,6\n", {"a": [1, 3], "b": [2, 4]}),
+        (",0\n0,1.5\n1,2.5\n", {"column_1": [0, 1], "0": [1.5, 2.5]}),
+        ("Title\nPM2.5\n1\n2\nSource: us\n", {"PM2.5": [1, 2]}),
+        ("time,x\n0,5\n0.5,6\n", {"time": [0, 0.5], "x": [5, 6]}),
+        ("data\n20001\n20002\n", {"data": [20001, 20002]}),
+        ("Rate,100\na,b,c\n1,2,3\n4,5,6\n", {"a": [1, 4], "b": [2, 5], "c": [3, 6]}),
+    ],
+)
+def test_without_dates_rows_keep_their_order(read, content, columns):
+    pd.testing.assert_frame_equal(read(content), pd.DataFrame(columns, dtype=float))
+
+
+def test_a_lone_comma_without_a_header_is_settled_by_the_option(read):
+    assert read("1,5\n7,25\n", decimal=",").to_numpy().tolist() == [[1.5], [7.25]]
+    assert read("1,5\n7,25\n", decimal=".").to_numpy().tolist() == [[1, 5], [7, 25]]
+
+
+def test_parquet_keeps_names_values_and_zones(read):
+    days = pd.date_range("2024-03-09", periods=3, tz="America/New_York", name="date", unit="us")
+    frame = pd.DataFrame({"0": [1.234, 987, np.nan], "1": ["a", None, "b"]}, days)
+    pd.testing.assert_frame_equal(read(frame.to_parquet()), frame, check_freq=False)
+    undated = frame[["0"]].reset_index(drop=True)
+    pd.testing.assert_frame_equal(read(undated.to_parquet()), undated)
+
+
+def test_rows_without_values_are_gaps(read):
+    frame = read(f"{HEAD}2024-01-01,null,null\n{ROWS[0]}2024-01-03\n{ROWS[2]}2024-01-05,,\n")
+    assert frame["Close"].isna().tolist() == [True, False, True, False, True]
+
+
+def test_text_keeps_its_marks(read):
+    frame = read('Date,x,note\n2024-01-02,1,"a, ""b""\nc; d"\n2024-01-03,2\n2024-01-04,3,é–\n')
+    assert frame["note"].fillna("").tolist() == ['a, "b"\nc; d', "", "é–"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        (" \n,,\n", "is empty"),
+        (HEAD, "no rows of numbers"),
+        ("Year,Name\n2020,a\n2021,b\n", "no column of numbers"),
+        (CLEAN + "2024-01-05,1,234.5,7\n", "line 5 .* has 4"),
+        (HEAD + "2024-01-01,1,234.5,7\n" + BODY, "line 2 .* has 4"),
+        ("Date,Close\n2024-01-02,10,5\n2024-01-03,11,25\n", "line 2 .* has 3"),
+        ("Date,Close,\n2024-01-02,5,\n2024-01-03,1,234,\n2024-01-04,6,\n", "line 3 .* has 4"),
+        (CLEAN + "2024-01-05,1", "line 5 .* has 2"),
+        ("a,b\n1\n2,3\n4,5\n", "line 2 .* has 1"),
+        ("1,5\n7,25\n3,75\n", "--decimal=,"),
+        ("Date,a,Date,b\n2024-01-02,1,2024-01-03,2\n", "side by side"),
+        ("Date,a\n2024-01-02,1\n,2\n,3\n", "no date in line 3"),
+        (CLEAN * 2 + BODY.replace(",", ";") * 2, "6 lines that look like data"),
+        ("value\nabout 1\n2\n3\n", "'about 1' in line 2"),
+        ("value\n1\n2\noops\n", "'oops' in line 4"),
+        ("Date Adj Close\n2024-01-02 1\n", "quotes around names"),
+        (HEAD + ROWS[0] + "#ERROR!,1,2\n" + ROWS[1], "no date in line 3"),
+        ("1,5\n2\n3,25\n4,5\n1,2,3\n", "--decimal=,"),
+        (CLEAN + '2024-01-05,1,"12', "quote .* line 5"),
+        ('Date,x,note\n2024-01-01,1,"a\n2024-01-02,2,b\n2024-01-03,3,c"\n', "quote .* line 2"),
+        ('Date,x,note\n2024-01-01,1,"a\nb"\n2024-01-02,x,c\n2024-01-03,2,c\n', "'x' in line 4"),
+        (HEAD + ",1,2\n" + BODY, "no date in line 2"),
+        (HEAD + "2024-01-0x,1,2\n" + BODY, "line 2, which is not a date"),
+        (CLEAN + "2024-01-0x,1,2\n", "line 5, which is not a date"),
+        (HEAD + ROWS[0] + "Subtotal,1,2\n" + ROWS[1], "line 3, which is not a date"),
+        ("a,b\nx,1\n2,3\n4,5\n", "'x' in line 2"),
+        ("a,b\n2,3\n4,5\nx,1\n", "'x' in line 4"),
+        ("Name,2024-01-01,2024-01-02,2024-01-03\nA,1,2,3\nB,4,5,6\n", "Transpose"),
+        ("<!DOCTYPE html><html>", "web page"),
+        ('{"Note": "Too many requests"}', "JSON"),
+        (b"\xd0\xcf\x11\xe0" + bytes(99), "xls workbook.*Save it as CSV"),
+        (zipped(mimetype="opendocument"), "ods"),
+        (zipped(a=CLEAN, b=CLEAN), "2 files"),
+        (zipped(a=CLEAN)[:-9], "damaged"),
+        (zipped(**{"xl/workbook.xml": "<"}), "damaged workbook"),
+        (gzip.compress(CLEAN.encode())[:-9], "cut short"),
+        (EXPECTED.to_parquet()[:-9], "Parquet"),
+        (CLEAN.encode() + b"\0\0x" + BODY.encode(), "zero byte"),
+        (workbook(Data=[*CELLS, [datetime.date(2024, 1, 5), "=B2+1", 1]]), "formula in B5"),
+    ],
+    ids=lambda value: repr(value)[:40] if isinstance(value, str) else "bytes",
+)
+def test_refuses_with_the_cause(read, content, message):
+    with pytest.raises(Error, match=message):
+        read(content)
+
+
+def test_skipped_numbers_are_mentioned_and_clean_files_are_quiet(read, caplog):
+    read(SAME["tickers"])
+    assert not caplog.messages
+    read(SAME["total"])
+    assert "skipped line 5 ('Total,18.75,17100')" in caplog.text
+
+
+def test_other_code_pages_need_their_name(read):
+    content = CLEAN.replace("Close", "Цена закрытия").encode("cp1251")
+    with pytest.raises(Error, match="--encoding"):
+        read(content)
+    assert list(read(content, encoding="cp1251")) == ["Цена закрытия", "Volume"]
+    assert list(read(CLEAN.replace("Close", "Température").encode("cp1252")))[0] == "Température"
+
+
+def test_several_sheets_with_tables_need_a_choice(read):
+    content = workbook(Old=[CELLS[0], *([day, 1, 2] for day in EXPECTED.index)], New=CELLS)
+    with pytest.raises(Error, match="--sheet=Old"):
+        read(content)
+    for sheet in ("new", 2, "2"):
+        pd.testing.assert_frame_equal(read(content, sheet=sheet), EXPECTED)
+    with pytest.raises(Error, match="Unknown sheet"):
+        read(content, sheet="Z")
+
+
+def test_cells_of_a_workbook_are_not_guessed_at(read):
+    book = openpyxl.Workbook()
+    book.active.append(["Date", "Time", "rate", "change", "typed"])
+    book.active.append([datetime.date(2024, 1, 2), datetime.time(9, 30), 1.234, 0.07, "1,5"])
+    book.active["D2"].number_format = "0.0%"
+    frame = read(saved(book))
+    assert frame.loc["2024-01-02 09:30"].tolist() == [1.234, 7, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "content"),
+    [
+        (cells, "MAX_BYTES", CLEAN * 9),
+        (cells, "MAX_BYTES", gzip.compress(b"1\n" * 999)),
+        (formats, "MAX_WORKBOOK_BYTES", SAME["xlsx"]),
+        (cells, "MAX_ROWS", "1\n" * 101),
+        (cells, "MAX_COLUMNS", "1," * 101),
+        (cells, "MAX_CELLS", "1;2\n" * 51),
+    ],
+    ids=lambda value: value if str(value).startswith("MAX") else "",
+)
+def test_limits(read, monkeypatch, module, limit, content):
+    monkeypatch.setattr(module, limit, 100)
+    with pytest.raises(Error, match="the limit"):
+        read(content)
+
+
+def test_damage_never_gives_another_exception(read):
+    rng = random.Random(0)
+    samples = [content for content in SAME.values() if isinstance(content, str)]
+    for _ in range(100):
+        text = list(rng.choice(samples))
+        for _ in range(rng.randint(1, 4)):
+            at = rng.randrange(len(text))
+            text[at : at + rng.choice([0, 1, 9])] = rng.choice(',;"\n \t-.:#e09x%')
+        try:
+            frame = read("".join(text))
+        except Error:
+            continue
+        assert frame.index.is_unique and frame.index.is_monotonic_increasing
