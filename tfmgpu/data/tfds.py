@@ -93,6 +93,8 @@ class TfdsProblem(Problem):
             if (builder := self._builder(root)).is_prepared():
                 return builder
         log.info("Preparing %s with tensorflow-datasets.", builder.info.full_name)
+        if not sys.stderr.isatty():
+            _library().disable_progress_bar()
         _use_our_downloads(builder, _RawFiles(builder, raw))
         config = _library().download.DownloadConfig(manual_dir=raw, try_download_gcs=False)
         with (

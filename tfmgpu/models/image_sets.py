@@ -60,6 +60,6 @@ def batch_norm_recipe(images: int, effort: float = 1.0) -> Recipe:
     """Add what keeps a model with batch normalization, under SGD, from learning by heart."""
     recipe = plain_recipe(images, effort)
     # The rate grows with the batch, so the decay of a whole run depends on the images seen alone.
-    decay = min(0.2, float(f"{effort * 7000 / (recipe.epochs * images):.1g}"))
+    decay = min(0.2, float(f"{effort * 8000 / (recipe.epochs * images):.1g}"))
     few = {"batch_size": 32, "random_zoom": 0.25, "random_light": 0.2} if images < 3000 else {}
     return recipe._replace(overrides=few | {"weight_decay": decay})

@@ -23,7 +23,7 @@ def _check(hparams: HParams) -> None:
         )
 
 
-@image_sets.register("resnet", _check, functools.partial(image_sets.batch_norm_recipe, effort=2))
+@image_sets.register("resnet", _check, functools.partial(image_sets.batch_norm_recipe, effort=1.5))
 def resnet(spec: Any, hparams: HParams) -> keras.Model:
     """Stages of residual blocks, each at half the resolution of the one before."""
     images, x = image_layers.centred_input(spec)

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 120_000_000
-STORED_SIDE = 256
 LUMA = (0.299, 0.587, 0.114)
+_SHORT_SIDE, _LONG_SIDE = 256, 1024  # The most that is kept of an image.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _FILES_AT_A_TIME = 128
 
@@ -34,14 +34,14 @@ def open_image(path: Path) -> Image.Image:
     with Image.open(path, formats=_FORMATS) as image:
         if image.width * image.height > MAX_PIXELS:
             raise TooLarge
-        image.draft(None, (2 * STORED_SIDE, 2 * STORED_SIDE))
+        image.draft(None, (2 * _SHORT_SIDE, 2 * _SHORT_SIDE))
         return ImageOps.exif_transpose(image)
 
 
 def read_all(
     paths: Sequence[Path], own_reader: Reader | None = None
 ) -> Iterator[np.ndarray | Unreadable]:
-    """Yield each file's pixels, no side longer than `STORED_SIDE`, or else what was wrong."""
+    """Yield each file's pixels, reduced if they are many, or else what was wrong."""
 
     def read(path: Path) -> np.ndarray | Unreadable:
         try:
@@ -67,9 +67,11 @@ def read_all(
 
 
 def to_pixels(image: Any) -> np.ndarray:
-    """Turn a Pillow image or an array into bytes, no side longer than `STORED_SIDE`."""
+    """Turn a Pillow image or an array into bytes, reduced if they are many."""
     pixels = _bytes(_flattened(image) if isinstance(image, Image.Image) else np.asarray(image))
-    pixels = _resized(pixels, *(min(side, STORED_SIDE) for side in pixels.shape[:2]))
+    sides = pixels.shape[:2]
+    scale = min(1, _SHORT_SIDE / min(sides), _LONG_SIDE / max(sides))
+    pixels = _resized(pixels, *(max(1, round(side * scale)) for side in sides))
     is_grey = pixels.shape[2] == 3 and (pixels[..., 1:] == pixels[..., :1]).all()
     return pixels[..., :1] if is_grey else pixels
 

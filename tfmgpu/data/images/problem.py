@@ -134,6 +134,8 @@ class ImageFolderProblem(ImageProblem):
                 places = self._places(split, Path(tmp_dir or folder.path).expanduser())
                 classes = {file.label for file in files}
                 found = stack.enter_context(layout.finding(places, scratch, classes))
+                if places and not found:
+                    raise Error(f"{places[0]} holds no images. Give it a folder for each class.")
                 files = _joined(files, found, split)
             fraction = self._dev_fraction(any(file.split == "eval" for file in files))
             fingerprint = self._fingerprint(files, fraction)
