@@ -67,6 +67,9 @@ class FakeCuda:
         values = {17: card.display, 75: card.capability[0], 76: card.capability[1]}
         return self._answer(out, values[attribute])
 
+    def cuDeviceCanAccessPeer(self, out, device, peer):
+        return self._answer(out, all(self.cards[d].capability[0] >= 8 for d in (device, peer)))
+
     def cuDeviceGetName(self, buffer, length, device):
         buffer.value = self.cards[device].name.encode()
         return 0

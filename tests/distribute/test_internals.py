@@ -9,6 +9,7 @@ import tensorflow as tf
 import tfmgpu
 from tests.distribute.reference import assert_close, create, fit, mlp, regression
 from tfmgpu.distribute import keras_internals, tf_internals
+from tfmgpu.distribute.workers import tf_runtime
 
 
 @pytest.mark.parametrize("hook", keras_internals._HOOKS, ids=lambda hook: hook[1])
@@ -21,10 +22,17 @@ def test_keras_still_has_what_is_hooked(hook):
 
 
 @pytest.mark.parametrize(
-    "ours", [tf_internals.Extended, tf_internals.SplitExtended, tf_internals.AveragedVariable]
+    "ours",
+    [
+        tf_internals.Extended,
+        tf_internals.SplitExtended,
+        tf_internals.AveragedVariable,
+        tf_runtime.Extended,
+    ],
 )
 def test_tensorflow_still_has_what_is_overridden(ours):
-    added = {"_confined", "_own_values", "_reads_as_mean", "_mean", "_abc_impl"}
+    added = {"_confined", "_own_values", "_reads_as_mean", "_mean", "_mean_of", "_abc_impl"}
+    added |= {"_crosses_hosts", "_sum_of_replicas", "_on_each_replica"}
     overridden = {name for name in vars(ours) if name.startswith("_") and not name.endswith("__")}
     missing = [name for name in overridden - added if not hasattr(ours.__base__, name)]
     assert not missing, f"TensorFlow has moved {missing}: update tf_internals.py."
@@ -49,7 +57,13 @@ def test_private_attributes_are_still_there():
         (tf.Operation, "_add_control_input"),
         (strategy.extended, "_retrace_functions_for_each_device _local_results"),
         (model, "_non_trainable_variables"),
-        (dataset, "_enable_get_next_as_optional"),
+        (dataset, "_enable_get_next_as_optional _cardinality"),
+        (strategy.extended, "_input_workers_with_options"),
+        (tf_runtime.context.context(), "enable_collective_ops abort_collective_ops"),
+        (tf_runtime.context.context(), "check_collective_ops_peer_health"),
+        (tf_runtime.cross_device_ops, "simple_broadcast"),
+        (tf_runtime.input_util, "get_distributed_datasets_from_function"),
+        (tf_runtime.nested_structure_coder, "encode_structure decode_proto"),
     ]
     missing = [name for owner, names in used for name in names.split() if not hasattr(owner, name)]
     assert not missing, f"A release has moved {missing}: update tfmgpu/distribute/*_internals.py."

@@ -6,12 +6,16 @@ GPU that was not chosen.
 
 from tfmgpu.devices.configuration import configure_devices
 from tfmgpu.devices.hardware import best_precision, describe_hardware
-from tfmgpu.devices.selection import configure_from_flags, training_devices
+from tfmgpu.devices.selection import configure_from_flags, gpu_ids, settle, training_devices
+from tfmgpu.devices.tensorflow_private import has_started
 
 __all__ = [
     "best_precision",
     "configure_devices",
     "configure_from_flags",
     "describe_hardware",
+    "gpu_ids",
+    "has_started",
+    "settle",
     "training_devices",
 ]

@@ -27,6 +27,7 @@ def configure_devices(
     Args:
         gpus: Indices as `tfmgpu devices` lists them, in a list or as "0,2"; "no-display"
             for those that drive no display; None for all. The others are never touched.
+            Workers of a cluster that share a host divide these GPUs among them.
         memory_growth: Whether memory is taken as it is needed rather than at the start.
             One value, or `{index: value}`.
         memory_limit: A size such as "6GiB", or a fraction of the GPU's memory. One value,
@@ -59,17 +60,17 @@ def configure_devices(
 
 
 def choose_gpus(gpus: object) -> list[int]:
-    """Return the indices that `gpus` stands for, all of which exist."""
+    """Return the indices that `gpus` stands for in this worker, all of which exist."""
     if isinstance(gpus, str) and gpus.strip().replace("_", "-") == arguments.NO_DISPLAY:
-        return _without_displays()
+        return settings.own_part(_without_displays())
     indices = arguments.parse_gpus(gpus)
     if indices and indices[-1] >= len(settings.physical_gpus()):
         raise notices.missing_gpus(f"GPU {indices[-1]}")
-    return indices
+    return settings.own_part(indices)
 
 
 def _without_displays() -> list[int]:
-    inventory, candidates = take_inventory(), list(settings.original().gpus)
+    inventory, candidates = take_inventory(), settings.on_host()
     hardware = {index: settings.hardware_of(index, inventory) for index in candidates}
     indices = [index for index, gpu in hardware.items() if not (gpu and gpu.display)]
     if not candidates:
@@ -102,12 +103,12 @@ def _for_each_gpu(argument: str, value: Any, indices: list[int]) -> Mapping[int,
     for index in value:
         if index >= len(settings.physical_gpus()):
             raise notices.missing_gpus(f"a {argument} on GPU {index}")
-        if index not in indices:
+        if index not in indices and not notices.shares_host():
             raise Error(
                 f"{argument} names GPU {index}, but the chosen GPUs are {indices}. "
                 "Use the same indices as in gpus, which `tfmgpu devices` lists."
             )
-    return value
+    return {index: value[index] for index in value if index in indices}
 
 
 def put_in_force(wanted: Settings) -> None:

@@ -32,6 +32,7 @@ class Gpu:
     display: bool
     watchdog: bool
     nvidia_smi_index: int | None = None
+    peers: tuple[str, ...] | None = None  # The UUIDs of the GPUs that it can reach directly.
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,18 @@ def _ask_cuda() -> Inventory:
         gpus = tuple(_describe(cuda, index) for index in range(_query(cuda.cuDeviceGetCount)))
     except _CudaError as error:
         return Inventory(cuda_version=version, cuda_error=error.args[0])
+    with suppress(_CudaError):
+        gpus = tuple(replace(gpu, peers=_peers(cuda, i, gpus)) for i, gpu in enumerate(gpus))
     return Inventory(gpus, cuda_version=version)
+
+
+def _peers(cuda: Any, index: int, gpus: tuple[Gpu, ...]) -> tuple[str, ...]:
+    devices = [_query(cuda.cuDeviceGet, other) for other in range(len(gpus))]
+    return tuple(
+        gpu.uuid
+        for gpu, device in zip(gpus, devices, strict=True)
+        if device != devices[index] and _query(cuda.cuDeviceCanAccessPeer, devices[index], device)
+    )
 
 
 def _describe(cuda: Any, index: int) -> Gpu:

@@ -6,6 +6,7 @@ import sys
 
 import pynvml
 
+from tfmgpu.cluster import find_cluster
 from tfmgpu.devices import settings
 from tfmgpu.devices.inventory import Gpu, Inventory, take_inventory
 from tfmgpu.errors import Error
@@ -95,10 +96,12 @@ def reason_for_no_gpu() -> str:
 
 def missing_gpus(asked: str, count: int = 1) -> Error:
     """The error for GPUs that were asked for and are not there."""
-    found, usable = len(settings.physical_gpus()), len(settings.original().gpus)
+    found, usable = len(settings.physical_gpus()), len(settings.on_host())
     seen = {0: "no GPU", 1: "only GPU 0"}.get(found, f"only GPUs 0 to {found - 1}")
     if usable < found:
         seen += f", of which the program hides {found - usable} through tf.config"
+    if usable and shares_host():
+        seen += f", and the other workers on this host leave it {len(settings.original().gpus)}"
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         seen += f" (it numbers those in CUDA_VISIBLE_DEVICES={visible!r} from 0)"
     return Error(
@@ -118,6 +121,22 @@ def explain_cpu_fallback(even_without_driver: bool = False) -> None:
         say_once(f"Running on the CPU. {reason}")
     elif even_without_driver:
         say_once("No GPU was found, so this runs on the CPU.")
+
+
+def shares_host() -> bool:
+    """Whether other workers of a cluster run on this host."""
+    cluster = find_cluster()
+    return cluster is not None and cluster.local_size > 1
+
+
+def name_own_gpus() -> None:
+    """Say which GPUs this worker takes, if it leaves some to others."""
+    own = list(settings.current().gpus)
+    if own and own != settings.on_host() and shares_host():
+        say_once(
+            f"Several workers share this host, and this one takes GPU {', '.join(map(str, own))}. "
+            "If each has been given its own already, set TFMGPU_DIVIDE_GPUS=0."
+        )
 
 
 def display_notice(index: int, gpu: Gpu) -> str:

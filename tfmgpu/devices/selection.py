@@ -6,11 +6,14 @@ from typing import Any
 
 from tfmgpu.devices import notices, settings, tensorflow_private
 from tfmgpu.devices.configuration import choose_gpus, put_in_force, settings_for, too_late
+from tfmgpu.devices.inventory import Inventory, take_inventory
 from tfmgpu.devices.settings import Settings
 from tfmgpu.errors import Error, require_int
 
 _LOCAL_NAME = re.compile(
-    r"/?(?:job:localhost/)?(?:replica:0/)?(?:task:0/)?(?:device:)?(cpu|gpu):([0-9]+)", re.IGNORECASE
+    r"/?(?:job:worker/replica:0/task:[0-9]+/|(?:job:localhost/)?(?:replica:0/)?(?:task:0/)?)"
+    r"(?:device:)?(cpu|gpu):([0-9]+)",
+    re.IGNORECASE,
 )
 
 
@@ -20,8 +23,7 @@ def training_devices(devices: int | Sequence[Any] | None = None) -> list[str]:
     If TensorFlow has not started, memory growth is switched on wherever the program has
     not said otherwise. TensorFlow is started only if a GPU's memory has to be reserved.
     """
-    in_force = settings.current()
-    put_in_force(in_force)
+    in_force = settle()
     if devices is None:
         names = in_force.names()
     elif isinstance(devices, Iterable):
@@ -31,8 +33,23 @@ def training_devices(devices: int | Sequence[Any] | None = None) -> list[str]:
     if not isinstance(devices, Iterable):
         notices.explain_cpu_fallback()
     notices.name_displays(names)
+    notices.name_own_gpus()
     settings.reserve_memory(names)
     return names
+
+
+def settle() -> Settings:
+    """Put our defaults in force where the program has chosen nothing, and return the settings."""
+    in_force = settings.current()
+    put_in_force(in_force)
+    return in_force
+
+
+def gpu_ids(names: Sequence[str]) -> list[str]:
+    """Return the UUIDs of the GPUs among these devices, as far as the driver tells them."""
+    indices = [index for name, index in settings.current().gpu_names().items() if name in names]
+    inventory = take_inventory() if indices else Inventory()
+    return [gpu.uuid for index in indices if (gpu := settings.hardware_of(index, inventory))]
 
 
 def local_name(device: Any) -> str | None:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tfmgpu.cluster import find_cluster
 from tfmgpu.devices import tensorflow_private
 from tfmgpu.devices.heap import keep_heap
 from tfmgpu.devices.inventory import Gpu, Inventory, take_inventory
@@ -66,6 +67,7 @@ class _Process:
     """What this process has done that TensorFlow keeps no record of."""
 
     before_first_change: Settings | None = None
+    on_host: list[int] | None = None
     not_growing: set[int] = field(default_factory=set)
     reserved: set[str] = field(default_factory=set)
     notices: set[str] = field(default_factory=set)
@@ -103,15 +105,33 @@ def _has_virtual_devices() -> bool:
 def current() -> Settings:
     """The settings in force, or before the start, those asked for with our defaults added."""
     config = _config()
-    visible = config.get_visible_devices("GPU")
+    indices = _visible()
+    if process.before_first_change is None and not tensorflow_private.has_started():
+        indices = own_part(indices)
     gpus = {}
-    for index, gpu in enumerate(physical_gpus()):
-        if gpu in visible:
-            parts = config.get_logical_device_configuration(gpu) or ()
-            limits = tuple(part.memory_limit for part in parts)
-            gpus[index] = GpuSettings(_grows(index, gpu, bool(limits)), limits)
+    for index in indices:
+        gpu = physical_gpus()[index]
+        parts = config.get_logical_device_configuration(gpu) or ()
+        limits = tuple(part.memory_limit for part in parts)
+        gpus[index] = GpuSettings(_grows(index, gpu, bool(limits)), limits)
     cpus = config.get_logical_device_configuration(config.list_physical_devices("CPU")[0])
     return Settings(gpus, len(cpus) if cpus else 1)
+
+
+def _visible() -> list[int]:
+    visible = _config().get_visible_devices("GPU")
+    return [index for index, gpu in enumerate(physical_gpus()) if gpu in visible]
+
+
+def own_part(indices: list[int]) -> list[int]:
+    """Return those of these GPUs that are not left to other workers on this host."""
+    cluster = find_cluster() if indices else None
+    return cluster.own_gpus(indices) if cluster else indices
+
+
+def on_host() -> list[int]:
+    """The GPUs that the program left visible, those of other workers on this host included."""
+    return _visible() if process.on_host is None else process.on_host
 
 
 def _grows(index: int, gpu: Any, limited: bool) -> bool:
@@ -140,7 +160,7 @@ def apply(wanted: Settings) -> None:
             "TensorFlow ignores one of the GPUs as too old or too small, and so would mistake "
             "those after it. Leave it out of CUDA_VISIBLE_DEVICES; `tfmgpu devices` names it."
         )
-    process.before_first_change = original()
+    process.before_first_change, process.on_host = original(), on_host()
     if not wanted.gpus:
         keep_heap()
     if wanted.cpus != before.cpus:

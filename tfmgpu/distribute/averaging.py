@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfmgpu.distribute import keras_internals
+from tfmgpu.distribute.batches import own_replicas
 from tfmgpu.distribute.tf_internals import AveragedVariable, copies
 from tfmgpu.errors import Error
 
@@ -92,9 +93,9 @@ class Averaging(keras_internals.Saveable):
         state["progress"] = np.array([self.batches, self.position, self.in_round])
         if self.in_round:
             self.before_local_step()  # Brings the anchors up to date.
+        apart = {f"replicas_{index}": v for index, v in enumerate(variables) if v.apart}
+        state.update(zip(apart, self._values_of_groups(list(apart.values())), strict=True))
         for index, variable in enumerate(variables):
-            if variable.apart:
-                state[f"replicas_{index}"] = np.stack([v.numpy() for v in variable.own_values()])
             if self.in_round and id(variable) in self._anchors:
                 state[f"anchor_{index}"] = self._anchors[id(variable)].numpy()
         return state
@@ -125,9 +126,12 @@ class Averaging(keras_internals.Saveable):
         for index, variable in variables.items():
             variable.show_own_values()
             if f"replicas_{index}" in state:
-                variable.apart = self._has_parted = True
-                for copy, value in zip(copies(variable), state[f"replicas_{index}"], strict=True):
-                    copy.assign(value)
+                self._set_apart(variable)
+                rows, count = state[f"replicas_{index}"], self._strategy.extended.all_replicas
+                for replica, copy in zip(
+                    own_replicas(self._strategy), copies(variable), strict=True
+                ):
+                    copy.assign(rows[replica * len(rows) // count])
             if f"anchor_{index}" in state and id(variable) in self._anchors:
                 self._anchors[id(variable)].assign(state[f"anchor_{index}"])
             variable.assigned = False
@@ -150,7 +154,7 @@ class Averaging(keras_internals.Saveable):
     def _layout(self) -> np.ndarray:
         """Return the settings without which saved replicas' own values make no sense."""
         strategy = self._strategy
-        sizes = len(strategy.devices), strategy.group_size, len(self._variables())
+        sizes = strategy.extended.all_replicas, strategy.group_size, len(self._variables())
         return np.array([*sizes, strategy.warmup_steps, self.frequency == 1])
 
     def _optimizer_variables(self) -> list[AveragedVariable]:
@@ -178,7 +182,7 @@ class Averaging(keras_internals.Saveable):
         trained, plain, counters = self._plan()
         self._touched = trained + plain + counters
         for variable in self._touched + self._optimizer_variables():
-            variable.apart = True
+            self._set_apart(variable)
         if self._needs_anchors:
             for variable in trained:
                 self._slot(self._anchors, variable)
@@ -186,7 +190,19 @@ class Averaging(keras_internals.Saveable):
                     self._slot(self._momenta, variable)
                 variable.assigned = False
             self._as_graph(self._set_anchors, trained)
-        self.in_round = self._has_parted = True
+        self.in_round = True
+
+    def _set_apart(self, variable: AveragedVariable) -> None:
+        variable.apart = self._has_parted = True
+
+    def _values_of_groups(self, variables: list[AveragedVariable]) -> list[np.ndarray]:
+        """Return each variable's values, with a row for each group of replicas."""
+        size = self._strategy.group_size
+        return [np.stack([own.numpy() for own in v.own_values()[::size]]) for v in variables]
+
+    def _chiefs(self, counters: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Return the first worker's values."""
+        return counters
 
     def _as_graph(self, method: Callable[..., None], *variables: list[AveragedVariable]) -> None:
         key = (method.__name__, *(tuple(map(id, part)) for part in variables))
@@ -211,22 +227,30 @@ class Averaging(keras_internals.Saveable):
 
     def _average(self, trained: list[Any], plain: list[Any], counters: list[Any]) -> None:
         strategy = self._strategy
-        replicas = range(len(strategy.devices))
+        replicas, count = range(len(strategy.devices)), strategy.extended.all_replicas
         changes, values = {}, {}
         for r in replicas:
             with tf.device(strategy.devices[r]):
                 changes[r] = [copies(v)[r] - copies(self._anchors[id(v)])[r] for v in trained]
                 values[r] = [copies(v)[r].read_value() for v in plain]
-        changes = strategy._exchange.sum(changes, replicas, compress=True)
-        values = strategy._exchange.sum(values, replicas)
+        changes, values = self._sum(changes, compress=True), self._sum(values, compress=False)
+        counts = self._chiefs([copies(variable)[0].read_value() for variable in counters])
         for r in replicas:
             with tf.device(strategy.devices[r]):
                 for variable, total in zip(trained, changes[r], strict=True):
-                    self._outer_step(variable, r, total / len(replicas))
+                    self._outer_step(variable, r, total / count)
                 for variable, total in zip(plain, values[r], strict=True):
-                    copies(variable)[r].assign(total / len(replicas))
-                for variable in counters if r else ():
-                    copies(variable)[r].assign(copies(variable)[0])
+                    copies(variable)[r].assign(total / count)
+                for variable, value in zip(counters, counts, strict=True):
+                    copies(variable)[r].assign(value)
+
+    def _sum(self, values: dict[int, list[tf.Tensor]], compress: bool) -> dict[int, list[Any]]:
+        """Return the sums over the replicas of all workers, for each replica of this one."""
+        strategy = self._strategy
+        sums = strategy._exchange.sum(values, list(values), compress=compress)
+        if strategy.extended.all_replicas == len(values):
+            return sums
+        return dict.fromkeys(values, strategy._sum_over_hosts(sums[0], compress))
 
     def _outer_step(self, variable: AveragedVariable, replica: int, change: tf.Tensor) -> None:
         """Move from the anchor along the mean change, by SGD with Nesterov momentum."""

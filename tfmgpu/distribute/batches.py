@@ -1,6 +1,6 @@
 """Cutting global batches into consecutive shards, one a replica."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -36,18 +36,42 @@ def shard(batch: Batch, index: Count, count: Count) -> Batch:
     return tf.nest.map_structure(lambda leaf: _slice(leaf, start, size), batch)
 
 
+def worker_rows(rows: int, worker: int, workers: int, devices_per_worker: int) -> range:
+    """Return which of a global batch's `rows` go to the devices of one worker."""
+    size, longer = divmod(rows, workers * devices_per_worker)
+    first, end = worker * devices_per_worker, (worker + 1) * devices_per_worker
+    return range(first * size + min(first, longer), end * size + min(end, longer))
+
+
 def to_shards(batch: Batch, strategy: tf.distribute.Strategy) -> list[Batch]:
-    """Return each replica's part of a concrete batch, which may be global or distributed."""
+    """Return each local replica's part of a concrete batch, which may be global or distributed."""
     leaves = tf.nest.flatten(batch)
     if any(isinstance(leaf, tf.distribute.DistributedValues) for leaf in leaves):
         return [as_tensors(part) for part in strategy.experimental_local_results(batch)]
-    batch, count = as_tensors(batch), strategy.num_replicas_in_sync
+    batch, count = as_tensors(batch), strategy.extended.all_replicas
     if count == 1:
         return [batch]
     leaves, rows = tf.nest.flatten(batch), count_rows(batch)
     sizes = [rows // count + (index < rows % count) for index in range(count)]
     columns = [_split(leaf, sizes) for leaf in leaves]
-    return [tf.nest.pack_sequence_as(batch, list(part)) for part in zip(*columns, strict=True)]
+    parts = list(zip(*columns, strict=True))
+    return [tf.nest.pack_sequence_as(batch, list(parts[r])) for r in own_replicas(strategy)]
+
+
+def own_replicas(strategy: tf.distribute.Strategy) -> range:
+    """Return the numbers, over all workers, of this one's replicas."""
+    first = strategy.extended.first_replica
+    return range(first, first + len(strategy.extended.worker_devices))
+
+
+def with_a_row(batch: Batch) -> Batch:
+    """Return an empty batch with one row of zeros, for code that only learns shapes from it."""
+
+    def fill(leaf: Any) -> Any:
+        dense = isinstance(leaf, tf.Tensor) and _has_rows(leaf)
+        return tf.zeros([1, *leaf.shape[1:]], leaf.dtype) if dense else leaf
+
+    return tf.nest.map_structure(fill, batch)
 
 
 def head(batch: Batch, rows: int) -> Batch:
@@ -67,8 +91,8 @@ def join(parts: Sequence[Batch]) -> Batch:
     return tf.nest.map_structure(concat, *parts)
 
 
-def shard_dataset(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:
-    """Return the `count` shards of each batch in turn.
+def shard_dataset(dataset: tf.data.Dataset, count: int, kept: range) -> tf.data.Dataset:
+    """Cut each batch into `count` shards, and return the `kept` ones in turn.
 
     TensorFlow's own rebatching refills a short batch with rows of the next one.
     """
@@ -79,14 +103,30 @@ def shard_dataset(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:
         batch = parts if type(dataset.element_spec) is tuple else parts[0]
         for leaf in filter(_has_rows, tf.nest.flatten(batch)):
             tf.debugging.assert_equal(_rows_of(leaf), count_rows(batch), _UNEQUAL_ROWS)
-        indices = tf.data.Dataset.range(count, output_type=tf.int32)
+        indices = tf.data.Dataset.range(kept.start, kept.stop, output_type=tf.int32)
         return indices.map(do_not_convert(lambda index: shard(batch, index, count)))
 
     sharded = dataset.flat_map(do_not_convert(shards))
     batches = int(dataset.cardinality()) if tf.executing_eagerly() else -1
     if batches < 0:
         return sharded
-    return sharded.apply(tf.data.experimental.assert_cardinality(batches * count))
+    return sharded.apply(tf.data.experimental.assert_cardinality(batches * len(kept)))
+
+
+def noting_first(dataset: tf.data.Dataset, note: Callable[[Any], Any]) -> tf.data.Dataset:
+    """Return `dataset`, which hands `note` the arrays of the first batch of each pass."""
+
+    def take_note(*arrays: Any) -> bool:
+        note(arrays)
+        return True
+
+    def pass_on(index: tf.Tensor, batch: Batch) -> Batch:
+        present = [leaf for leaf in tf.nest.flatten(batch) if _has_rows(leaf)]
+        tensors = tf.nest.flatten(present, expand_composites=True)
+        tf.cond(index == 0, lambda: tf.numpy_function(take_note, tensors, tf.bool), lambda: True)
+        return batch
+
+    return dataset.enumerate().map(do_not_convert(pass_on))
 
 
 def as_tensors(batch: Batch) -> Batch:

@@ -96,8 +96,8 @@ class Exchange:
             return list(self._each(tf.convert_to_tensor, joined).values())
 
         # Gathering brings a device every sender's rows; summing, the table about twice.
-        counts = self._each(lambda part: _static(tf.size(part.indices)), slices)
-        smaller = sum(counts.values()) < 2 * _static(tf.cast(first.dense_shape[0], tf.int32))
+        counts = self._each(lambda part: static(tf.size(part.indices)), slices)
+        smaller = sum(counts.values()) < 2 * static(tf.cast(first.dense_shape[0], tf.int32))
         if keep_sparse or smaller is True:
             totals = gathered()
         elif smaller is False:
@@ -136,9 +136,9 @@ class Exchange:
         dtype = tf.float64 if any(t.dtype == tf.float64 for t in like) else tf.float32
         scales: dict[int, Any] = dict.fromkeys(tensors)
         if wire == tf.float16:  # NCCL adds in float16, so the scales must be common to all.
-            peaks = self._each(lambda row: [tf.stack([_peak(t) for t in row])], tensors)
+            peaks = self._each(lambda row: [tf.stack([peak(t) for t in row])], tensors)
             bounds = self._sum_by_copying(peaks, list(tensors), None)
-            scales = self._each(lambda bound: tf.unstack(_scale_for(bound[0])), bounds)
+            scales = self._each(lambda bound: tf.unstack(scale_for(bound[0])), bounds)
 
         def rescale(row: list[tf.Tensor], replica: int, operation: Any) -> list[tf.Tensor]:
             if scales[replica] is None:
@@ -152,7 +152,7 @@ class Exchange:
 
         def unpack(replica: int) -> list[tf.Tensor]:
             row = tensors[replica]
-            parts = tf.split(reduced[replica], [_static(tf.size(t)) for t in row])
+            parts = tf.split(reduced[replica], [static(tf.size(t)) for t in row])
             pairs = zip(parts, row, strict=True)
             row = [tf.reshape(tf.cast(part, t.dtype), tf.shape(t)) for part, t in pairs]
             return rescale(row, replica, tf.divide)
@@ -171,7 +171,7 @@ class _Encoded:
         self._dtype = tensor.dtype
         self._scale = None
         if wire == tf.float16 and tensor.dtype.size > 2:
-            self._scale = tf.cast(_scale_for(_peak(tensor)), tensor.dtype)
+            self._scale = tf.cast(scale_for(peak(tensor)), tensor.dtype)
             tensor = tensor * self._scale
         self._tensor = tf.cast(tensor, wire) if wire and tensor.dtype.size > 2 else tensor
 
@@ -180,16 +180,18 @@ class _Encoded:
         return tensor if self._scale is None else tensor / self._scale
 
 
-def _peak(tensor: tf.Tensor) -> tf.Tensor:
+def peak(tensor: tf.Tensor) -> tf.Tensor:
+    """Return the largest magnitude."""
     return tf.cast(tf.reduce_max(tf.abs(tensor)), tf.float32)
 
 
-def _scale_for(peak: tf.Tensor) -> tf.Tensor:
-    """Return the factor that brings `peak` to half of float16's largest value."""
-    return _FLOAT16_HEADROOM / tf.maximum(peak, 1e-30)
+def scale_for(largest: tf.Tensor) -> tf.Tensor:
+    """Return the factor that brings `largest` to half of float16's largest value."""
+    return _FLOAT16_HEADROOM / tf.maximum(largest, 1e-30)
 
 
-def _static(scalar: tf.Tensor) -> Any:
+def static(scalar: tf.Tensor) -> Any:
+    """Return an int if the value is known while tracing, else the tensor."""
     value = tf.get_static_value(scalar)
     return scalar if value is None else int(value)
 

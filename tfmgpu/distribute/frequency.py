@@ -29,6 +29,14 @@ def choose_frequency(step: float, gradient_exchange: float, averaging: float) ->
     return max(2, math.floor(averaging / compute * (1 / COMMUNICATION_SHARE - 1)) + 1)
 
 
+def announcement(chosen: int, step: float, gradient_exchange: float, averaging: float) -> str:
+    """Return the notice for a choice, and the times that it was made from."""
+    return (
+        f"Chose averaging_frequency={chosen}: a synchronous step takes {step * 1e3:.1f} ms, its "
+        f"exchange {gradient_exchange * 1e3:.1f} ms, and an averaging {averaging * 1e3:.1f} ms."
+    )
+
+
 def timed(function: Callable[[], Any]) -> tuple[Any, float]:
     """Return the function's result, and the seconds until all devices had finished."""
     start = time.perf_counter()

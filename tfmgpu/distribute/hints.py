@@ -15,11 +15,14 @@ class StepHints:
         rows_per_pass: A device that gets more rows than this in a step works through
             them in pieces, with the whole batch's result.
         report_gradient_norm: Add `gradient_norm`, taken before clipping, to the train logs.
+        varying_shapes: Trace one graph for batches of any shape at once, so that no result
+            depends on which batch came first.
     """
 
     jit_compile: bool | None = None
     rows_per_pass: int | None = None
     report_gradient_norm: bool = False
+    varying_shapes: bool = False
 
     def __post_init__(self) -> None:
         if self.rows_per_pass is not None:

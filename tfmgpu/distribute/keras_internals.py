@@ -247,7 +247,7 @@ def _install(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
 
 
 def _strategy_of(model: keras.Model) -> Any:
-    strategy = model.distribute_strategy
+    strategy = getattr(model, "distribute_strategy", None)
     return strategy if isinstance(strategy, Strategy) else None
 
 
@@ -287,6 +287,50 @@ def _end_of_fit(stock: Any, callbacks: Any, logs: Any = None) -> None:
     stock(callbacks, logs)
 
 
+@_hook(keras.callbacks.CallbackList, "on_epoch_end")
+def _end_of_epoch(stock: Any, callbacks: Any, epoch: int, logs: Any = None) -> None:
+    stock(callbacks, epoch, logs)
+    if strategy := _strategy_of(callbacks.model):
+        strategy._on_epoch_end(callbacks.model)
+
+
+@_hook(base_trainer.BaseTrainer, "_get_metrics_result_or_logs")
+def _final_metrics(stock: Any, model: keras.Model, logs: Any) -> Any:
+    if strategy := _strategy_of(model):
+        strategy.combine_metrics(model)
+    return stock(model, logs)
+
+
+@_hook(keras.callbacks.CallbackList, "set_model")
+def _leave_logs_to_chief(stock: Any, callbacks: Any, model: keras.Model) -> None:
+    strategy = _strategy_of(model)
+    if strategy and not strategy._writes_files():
+        kinds = (
+            keras.callbacks.CSVLogger,
+            keras.callbacks.ProgbarLogger,
+            keras.callbacks.TensorBoard,
+        )
+        callbacks.callbacks = [each for each in callbacks.callbacks if not isinstance(each, kinds)]
+    stock(callbacks, model)
+
+
+@_hook(keras.callbacks.ModelCheckpoint, "_save_model")
+@_hook(keras.callbacks.BackupAndRestore, "_save_model")
+def _leave_saving_to_chief(stock: Any, callback: Any, *args: Any, **kwargs: Any) -> None:
+    strategy = _strategy_of(callback.model)
+    if strategy is None or strategy._writes_files():
+        stock(callback, *args, **kwargs)
+    if strategy:
+        strategy._after_saving(callback.model)
+
+
+@_hook(keras.callbacks.BackupAndRestore, "on_train_end")
+def _leave_deleting_to_chief(stock: Any, callback: Any, logs: Any = None) -> None:
+    strategy = _strategy_of(callback.model)
+    if strategy is None or strategy._writes_files():
+        stock(callback, logs)
+
+
 @_hook(trainer.Trainer, "_maybe_symbolic_build")
 def _build_later(stock: Any, model: keras.Model, *args: Any, **kwargs: Any) -> None:
     """Keras draws a batch here and loses it. Our step builds the model from its first one."""
@@ -301,6 +345,7 @@ def _feed(stock: Any, epochs: Any, distribute_strategy: Any = None, *args: Any, 
         return
     trainer.EpochIterator.__init__(epochs, *args, **kw)
     epochs._distribute_strategy = distribute_strategy
+    distribute_strategy._expect_batches(epochs.num_batches)
     # Keras's other adapters prefetch on the host already.
     prefetched = not isinstance(epochs.data_adapter, data_adapters.TFDatasetAdapter)
     dataset = epochs.data_adapter.get_tf_dataset()
@@ -371,9 +416,12 @@ def _moments(stock: Any, layer: Any, inputs: tf.Tensor, mask: Any) -> Any:
 
 @_hook(keras.random.SeedGenerator, "next")
 def _next_seed(stock: Any, generator: Any, ordered: bool = True) -> Any:
-    seed, share = stock(generator, ordered), shares.current_share()
-    stream = current_replica() if share is None else share.stream
-    return seed if stream is None else shares.fork_seed(seed, stream)
+    seed, share, replica = stock(generator, ordered), shares.current_share(), current_replica()
+    if share is not None:
+        return shares.fork_seed(seed, share.stream)
+    if replica is None:
+        return seed
+    return shares.fork_seed(seed, tf.distribute.get_strategy().extended.first_replica + replica)
 
 
 @_hook(seed_generator, "global_seed_generator")

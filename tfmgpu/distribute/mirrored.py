@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tfmgpu.devices import training_devices
-from tfmgpu.distribute import batches, keras_internals, tf_internals
+from tfmgpu.distribute import batches, frequency, keras_internals, tf_internals
 from tfmgpu.distribute.exchange import Exchange
 from tfmgpu.distribute.hints import hints_of
 from tfmgpu.distribute.strategy import Strategy
@@ -58,11 +58,18 @@ class MirroredStrategy(Strategy):
         self, dataset: tf.data.Dataset, options: tf.distribute.InputOptions | None = None
     ) -> tf.distribute.DistributedDataset:
         """Cut each global batch into consecutive shards, and prefetch them to the devices."""
+        own = batches.own_replicas(self)
+        return self._deal(batches.shard_dataset(dataset, self.extended.all_replicas, own), options)
+
+    def distribute_own_rows(self, dataset: tf.data.Dataset) -> tf.distribute.DistributedDataset:
+        count = len(self.devices)
+        return self._deal(batches.shard_dataset(dataset, count, range(count)), None)
+
+    def _deal(self, shards: tf.data.Dataset, options: Any) -> tf.distribute.DistributedDataset:
         options = options or tf.distribute.InputOptions(
             experimental_per_replica_buffer_size=self.prefetch_buffer
         )
-        shards = batches.shard_dataset(dataset, len(self.devices))
-        distributed = self.distribute_datasets_from_function(lambda _: shards, options)
+        distributed = super().distribute_datasets_from_function(lambda _: shards, options)
         tf_internals.promise_full_rounds(distributed)
         return distributed
 
@@ -78,10 +85,23 @@ class MirroredStrategy(Strategy):
             else dataset.prefetch(self.prefetch_buffer)
         )
 
+    def _time_exchange(self, model: keras.Model, gradient_dtype: str | None) -> float:
+        """Return the seconds that summing any model's gradients over all replicas would take."""
+        if len(self.devices) == 1:
+            return 0.0
+        with tf_internals.outside_any_scope(), self.scope():
+            buffers = [tf.Variable(tf.zeros(w.shape, w.dtype)) for w in model.trainable_weights]
+        return frequency.time_exchange(Exchange(self.devices, gradient_dtype), buffers, True)
+
+    def _sum_over_hosts(self, tensors: list[tf.Tensor], compress: bool = False) -> list[tf.Tensor]:
+        """Return the sums over all workers, which travel in `gradient_dtype` if `compress`."""
+        return tensors
+
     def _check(self, model: keras.Model) -> None:
         super()._check(model)
         for layer in keras_internals.layers_of(model):
-            if len(self.devices) > 1 and isinstance(layer, keras.layers.RNN) and layer.stateful:
+            stateful = isinstance(layer, keras.layers.RNN) and layer.stateful
+            if stateful and self.extended.all_replicas > 1:
                 raise Error(
                     f"The layer {layer.name!r} has stateful=True, and its state cannot be split "
                     "over devices. Pass the state in as initial_state, or use one device."
@@ -89,7 +109,8 @@ class MirroredStrategy(Strategy):
 
     def _allows_xla(self, model: keras.Model) -> bool:
         layers = keras_internals.layers_of(model)
-        waits = len(self.devices) > 1 and any(getattr(x, "synchronized", False) for x in layers)
+        synchronized = any(getattr(layer, "synchronized", False) for layer in layers)
+        waits = synchronized and self.extended.all_replicas > 1
         return keras_internals.supports_jit(model) and not waits
 
     def _prefers_xla(self, model: keras.Model) -> bool:

@@ -142,7 +142,7 @@ class Pass:
             part = dataclasses.replace(
                 share,
                 fraction=share.fraction * tf.cast(batches.count_rows(piece), tf.float32) / rows,
-                stream=share.stream + index * len(self.strategy.devices),
+                stream=share.stream + index * self.strategy.extended.all_replicas,
             )
             return self._apart(piece, part, totals).gradients
 

@@ -66,11 +66,12 @@ class PeriodicStep(TrainStep):
             shards = {r: s for r, s in shards.items() if batches.count_rows(s)} or shards
         averaging.before_local_step()
         logs = self.execute({r: self._on_device(s, r) for r, s in shards.items()}, True)
-        assert averaging.batches is not None and averaging.frequency is not None
+        assert averaging.batches is not None
         steps, pending = divmod(averaging.batches + 1, self._accumulation)
         averaging.position += not pending
-        if averaging.position >= averaging.frequency:
+        if averaging.frequency and averaging.position >= averaging.frequency:
             averaging.average()
+            self.strategy.combine_metrics(self.model)
             if not self.is_custom:
                 logs = logs | {k: v for k, v in self._all_metrics().items() if k in logs}
             if self.strategy.report_score_after_averaging:
@@ -106,10 +107,7 @@ class PeriodicStep(TrainStep):
             )
         chosen = frequency.choose_frequency(step, exchange, whole / self._accumulation)
         self.strategy._settle(averaging, chosen)
-        log.info(
-            f"Chose averaging_frequency={chosen}: a synchronous step takes {step * 1e3:.1f} ms, "
-            f"its exchange {exchange * 1e3:.1f} ms, and an averaging {whole * 1e3:.1f} ms."
-        )
+        log.info(frequency.announcement(chosen, step, exchange, whole))
         return logs
 
 
@@ -132,6 +130,8 @@ class PeriodicAveragingStrategy(MirroredStrategy):
     """
 
     _averages_on_read = True
+    _averaging_class = Averaging
+    _cluster_class: str | None = "MultiWorkerPeriodicAveragingStrategy"
     _steps = MirroredStrategy._steps | {"train": PeriodicStep}
 
     def __init__(
@@ -189,7 +189,7 @@ class PeriodicAveragingStrategy(MirroredStrategy):
     def _averaging(self, model: keras.Model) -> Averaging:
         if _ATTRIBUTE not in vars(model):
             fixed = None if self._is_auto else int(self.averaging_frequency)
-            vars(model)[_ATTRIBUTE] = Averaging(model, self, fixed)
+            vars(model)[_ATTRIBUTE] = self._averaging_class(model, self, fixed)
         return vars(model)[_ATTRIBUTE]
 
     def _settle(self, averaging: Averaging, chosen: int) -> None:

@@ -32,7 +32,7 @@ class Step:
         self.strategy = strategy
         self.replicas = tuple(range(len(strategy.extended.worker_devices)))
         self.is_custom = keras_internals.overrides(model, self.method)
-        self._traced = Traced(self._run_in_scope)
+        self._trace_anew()
         self._built = False
 
     def __call__(self, iterator: Iterator[Batch]) -> Any:
@@ -85,6 +85,10 @@ class Step:
         training = self.method == "train_step"
         return not self.is_eager and self.strategy._wants_xla(self.model, training)
 
+    def _trace_anew(self) -> None:
+        varying = hints_of(self.model).varying_shapes and self.method != "predict_step"
+        self._traced = Traced(self._run_in_scope, varying)
+
     def _run_in_scope(self, shards: Shards, *options: Hashable) -> Any:
         with self.strategy.scope():
             return self.run(shards, *options)
@@ -132,8 +136,9 @@ class TestStep(Step):
         """Run the model on shards that make up one batch, each weighted by its true share."""
         shares = self._shares(shards)
         run = self._pass(self._row_limit(shards))
+        has_company = not self._is_whole(shards)
         outcomes = self.strategy.extended.run_together(
-            list(shards), lambda replica: run(shards[replica], shares[replica], len(shards) > 1)
+            list(shards), lambda replica: run(shards[replica], shares[replica], has_company)
         )
         self._scalar_terms = len(next(iter(shares.values())).scalars)
         return dict(zip(shards, outcomes, strict=True)), shares
@@ -153,7 +158,18 @@ class TestStep(Step):
         return Pass(self.model, self.strategy, self.training, self.jit_compile, rows_per_pass)
 
     def _splits_batches(self) -> bool:
-        return len(self.replicas) > 1 or bool(hints_of(self.model).rows_per_pass)
+        return self.strategy.extended.all_replicas > 1 or bool(hints_of(self.model).rows_per_pass)
+
+    def _is_whole(self, shards: Shards) -> bool:
+        return len(shards) == len(self.strategy.extended.hosts) == 1
+
+    def _rows_of_batch(self, own_rows: Any) -> Any:
+        """Return the number of rows on all workers that share the batch."""
+        return own_rows
+
+    def _over_hosts(self, count: tf.Tensor) -> tf.Tensor:
+        """Return the sum of `count` over all workers that share the batch."""
+        return count
 
     def _find_summed_terms(self, shards: Shards, options: tuple[Hashable, ...]) -> None:
         if not self.is_eager:  # The trace shows whether there is anything to find.
@@ -169,7 +185,7 @@ class TestStep(Step):
         self._summed = known | found
         self._undecided_steps = max(1, self._undecided_steps) if undecided else 0
         if self._summed != known:
-            self._traced = Traced(self._run_in_scope)
+            self._trace_anew()
 
     def _row_limit(self, shards: Shards) -> int | None:
         """Return `rows_per_pass` if any shard may exceed it: all replicas must work alike."""
@@ -181,18 +197,19 @@ class TestStep(Step):
 
     def _shares(self, shards: Shards) -> dict[int, Share]:
         summed = self._summed or frozenset()
-        if len(shards) == 1:
-            return {replica: Share(stream=replica, summed=summed) for replica in shards}
+        first = self.strategy.extended.first_replica
+        if self._is_whole(shards):
+            return {replica: Share(stream=first + replica, summed=summed) for replica in shards}
         graph = tf.compat.v1.get_default_graph()
         rows = {}
         for replica, shard in shards.items():
             with tf.device(self.strategy.devices[replica]):
                 count = batches.count_rows(shard)
                 rows[replica] = count if isinstance(count, int) else tf.cast(count, tf.float32)
-        all_rows = sum(rows.values())
+        all_rows = self._rows_of_batch(sum(rows.values()))
 
         def add_up(strategy: Any, counts: Any) -> tf.Tensor:
-            return tf.add_n(list(strategy.experimental_local_results(counts)))
+            return self._over_hosts(tf.add_n(list(strategy.experimental_local_results(counts))))
 
         def share(replica: int) -> Share:
             fraction = rows[replica] / all_rows
@@ -202,7 +219,7 @@ class TestStep(Step):
                     return count / fraction  # Replicas cannot meet inside a branch or function.
                 return tf.distribute.get_replica_context().merge_call(add_up, (tf.identity(count),))
 
-            return Share(fraction, total, replica, summed)
+            return Share(fraction, total, first + replica, summed)
 
         return {replica: share(replica) for replica in shards}
 
@@ -234,12 +251,7 @@ class TrainStep(TestStep):
         outcomes, shares = self.gradients(shards)
         gradients = self.exchange({r: o.gradients for r, o in outcomes.items()}, group)
         self._equalize_state(shares, group)
-        logs = {}
-        if hints_of(self.model).report_gradient_norm:
-            with self.strategy.extended.alone(group[0]):
-                logs["gradient_norm"] = self._norm(gradients[group[0]])
-        self.apply(gradients)
-        return outcomes, shares, logs
+        return outcomes, shares, self._update(gradients)
 
     def gradients(self, shards: Shards) -> tuple[dict[int, Outcome], dict[int, Share]]:
         """Stage 1: each replica's part of the batch's gradients."""
@@ -260,6 +272,16 @@ class TrainStep(TestStep):
             with self.strategy.extended.alone(replica):
                 self.model.optimizer.apply_gradients(zip(values, variables, strict=True))
 
+    def _update(self, gradients: Gradients) -> Logs:
+        """Apply the gradients, and return what is logged about them."""
+        logs = {}
+        if hints_of(self.model).report_gradient_norm:
+            first = next(iter(gradients))
+            with self.strategy.extended.alone(first):
+                logs["gradient_norm"] = self._norm(gradients[first])
+        self.apply(gradients)
+        return logs
+
     def _build(self, shard: Batch) -> None:
         super()._build(shard)
         self._build_optimizer()
@@ -275,22 +297,21 @@ class TrainStep(TestStep):
         norm = tf.linalg.global_norm([tf.cast(gradient, tf.float32) for gradient in dense])
         return norm / self.model.optimizer.scale_loss(tf.ones([]))
 
+    def _written(self, shares: dict[int, Share], all_ran: bool) -> list[tf.Variable]:
+        """Return the variables that layers assigned, and that replicas may now disagree on."""
+        skipped = {id(variable) for variable in self.model.metrics_variables}
+        if all_ran:  # Then all have advanced their seeds alike.
+            skipped.update(map(id, keras_internals.seed_states(self.model)))
+        written = next(iter(shares.values())).written
+        states = [keras_internals.stored(v) for key, v in written.items() if key not in skipped]
+        return list(filter(tf_internals.is_mirrored, states))
+
     def _equalize_state(self, shares: dict[int, Share], group: Sequence[int]) -> None:
         """Give the group one value of what layers assigned, such as moving statistics."""
         if len(group) == 1:
             return
         first = next(iter(shares))
-        skipped = {id(variable) for variable in self.model.metrics_variables}
-        if len(shares) == len(group):  # Then all have advanced their seeds alike.
-            skipped.update(map(id, keras_internals.seed_states(self.model)))
-        written = [v for key, v in shares[first].written.items() if key not in skipped]
-        states = [keras_internals.stored(variable) for variable in written]
-        mirrored = [
-            tf_internals.copies(state)
-            for state in states
-            if tf_internals.copies(state)
-            and state.synchronization != tf.VariableSynchronization.ON_READ
-        ]
+        mirrored = list(map(tf_internals.copies, self._written(shares, len(shares) == len(group))))
         floats = [copies for copies in mirrored if copies[0].dtype.is_floating]
         weighted = {}
         for replica, share in shares.items():
@@ -318,7 +339,7 @@ class PredictStep(Step):
 
     def __call__(self, batches: Any) -> Any:
         self.strategy._before_inference(self.model)
-        return _join([self.on_batch(batch) for batch in batches])
+        return join([self.on_batch(batch) for batch in batches])
 
     def run(self, shards: Shards, *options: Any) -> Any:
         def predict(replica: int) -> Any:
@@ -329,7 +350,7 @@ class PredictStep(Step):
                 )
             return step(shards[replica])
 
-        return _join(self.strategy.extended.run_together(list(shards), predict))
+        return join(self.strategy.extended.run_together(list(shards), predict))
 
 
 def _tells_slices_apart(optimizer: keras.Optimizer) -> bool:
@@ -344,7 +365,8 @@ def _tells_slices_apart(optimizer: keras.Optimizer) -> bool:
     return bool(clips) or type(optimizer).update_step is not keras.optimizers.SGD.update_step
 
 
-def _join(outputs: list[Any]) -> Any:
+def join(outputs: list[Any]) -> Any:
+    """Return the predictions for consecutive rows as one."""
     if len(outputs) == 1:
         return outputs[0]
     return keras.tree.map_structure(lambda *parts: keras_internals.concat(list(parts)), *outputs)

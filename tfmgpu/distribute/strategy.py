@@ -1,15 +1,30 @@
 """What the steps, the hooks into Keras and the trainer ask of any of our strategies."""
 
+import contextlib
+import contextvars
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from tfmgpu.cluster import find_cluster
 from tfmgpu.distribute import keras_internals, step, tf_internals
 from tfmgpu.errors import Error
+
+_stays_local = contextvars.ContextVar("stays_local", default=False)
+
+
+@contextlib.contextmanager
+def on_this_host() -> Iterator[None]:
+    """Allow one-host strategies to be created in a cluster job, for work of this worker's own."""
+    token = _stays_local.set(True)
+    try:
+        yield
+    finally:
+        _stays_local.reset(token)
 
 
 class Strategy(tf_internals.Strategy):
@@ -20,8 +35,15 @@ class Strategy(tf_internals.Strategy):
         "test": step.TestStep,
         "predict": step.PredictStep,
     }
+    _cluster_class: str | None = "MultiWorkerMirroredStrategy"  # What a cluster needs instead.
 
     def __init__(self, devices: Sequence[str], reducer: tf.distribute.CrossDeviceOps) -> None:
+        if self._cluster_class and not _stays_local.get() and (cluster := find_cluster()):
+            raise Error(
+                f"{type(self).__name__} trains on one host, but {cluster.source} makes this "
+                f"process worker {cluster.rank} of {cluster.size}, and each would train a model of "
+                f"its own. Use tfmgpu.{self._cluster_class}, or start a single process."
+            )
         self.devices = list(devices)
         super().__init__(devices, reducer)
         keras_internals.install_hooks()
@@ -30,6 +52,13 @@ class Strategy(tf_internals.Strategy):
 
     def synchronize(self, model: keras.Model) -> None:
         """Make all replicas hold the same model, as the end of `fit` does. Here they always do."""
+
+    def combine_metrics(self, model: keras.Model) -> None:
+        """Make the model's metrics cover all workers, as the end of an epoch does."""
+
+    def distribute_own_rows(self, dataset: tf.data.Dataset) -> Any:
+        """Distribute batches that hold only this worker's rows: see `worker_rows`."""
+        return self.experimental_distribute_dataset(dataset)
 
     def state(self, model: keras.Model) -> dict[str, np.ndarray]:
         """Return what an exact resume needs beside the model's and optimizer's variables."""
@@ -50,6 +79,16 @@ class Strategy(tf_internals.Strategy):
 
     def _on_train_end(self, model: keras.Model) -> None:
         """Called when `fit` has taken its last step, before the callbacks hear of it."""
+
+    def _on_epoch_end(self, model: keras.Model) -> None:
+        """Called when the callbacks have heard of the end of an epoch."""
+
+    def _writes_files(self) -> bool:
+        """Return whether this process writes what Keras's callbacks log and save."""
+        return True
+
+    def _after_saving(self, model: keras.Model) -> None:
+        """Called when a checkpoint callback has had its turn, even where it writes nothing."""
 
     def _before_inference(self, model: keras.Model) -> None:
         """Make every replica hold the weights that a reader of the model should see."""
@@ -77,6 +116,9 @@ class Strategy(tf_internals.Strategy):
                 f"The optimizer {optimizer.name!r} was already used outside the strategy's scope. "
                 "Compile the model with a new optimizer."
             )
+
+    def _expect_batches(self, count: int | None) -> None:
+        """Called with the length of an epoch, if Keras knows it, before `_feed`."""
 
     def _feed(self, dataset: Any, prefetched: bool) -> Any:
         """Return what Keras iterates over in place of `dataset`."""

@@ -29,10 +29,18 @@ class _Team(threading.local):
 
 
 class Extended(mirrored_strategy.MirroredExtended):
-    """TensorFlow's mirrored machinery, able to run on some of its replicas only."""
+    """TensorFlow's mirrored machinery, able to run on some of its replicas only.
+
+    Attributes:
+        hosts: The workers whose replicas reduce together at the moment.
+        first_replica: The number, over all workers, of this one's replica 0.
+        all_replicas: The number of replicas on all workers.
+    """
 
     def __init__(self, strategy: "Strategy", devices: Sequence[str], reducer: Any) -> None:
         self._team = _Team()
+        self.hosts: tuple[int, ...] = (0,)
+        self.first_replica, self.all_replicas = 0, len(devices)
         super().__init__(strategy, devices=list(devices), cross_device_ops=reducer)
 
     @contextlib.contextmanager
@@ -41,13 +49,13 @@ class Extended(mirrored_strategy.MirroredExtended):
 
         Unlike under `strategy.run`, such code may sit in a branch, a loop or an XLA function.
         """
-        context = LoneReplica(self._container_strategy(), replica)
+        context = LoneReplica(self._container_strategy(), self.first_replica + replica)
         with self._confined((replica,), alone=True), tf.device(self._devices[replica]), context:
             yield
 
     def run_together(self, replicas: Sequence[int], function: Callable[[int], Any]) -> list[Any]:
         """Call `function(replica)` on `replicas`, which may reduce among themselves."""
-        if len(replicas) == 1:
+        if len(replicas) == len(self.hosts) == 1:
             with self.alone(replicas[0]):
                 return [function(replicas[0])]
         results = {}
@@ -82,7 +90,11 @@ class Extended(mirrored_strategy.MirroredExtended):
 
     def _get_replica_id_in_sync_group(self, replica_id: int) -> int:
         replicas = self._team.replicas
-        return replica_id if replicas is None else replicas[replica_id]
+        return self.first_replica + (replica_id if replicas is None else replicas[replica_id])
+
+    def _get_local_replica_id(self, replica_id_in_sync_group: Any) -> Any:
+        first = self.first_replica
+        return replica_id_in_sync_group - first if first else replica_id_in_sync_group
 
     def _use_merge_call(self) -> bool:
         return not self._team.alone and super()._use_merge_call()
@@ -98,6 +110,7 @@ class Extended(mirrored_strategy.MirroredExtended):
     def _update(self, var: Any, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
         if isinstance(var, AveragedVariable):
             var.show_own_values()
+            var.cluster_mean = None
         return super()._update(var, fn, args, kwargs, group)
 
     def _create_variable(self, next_creator: Any, **kwargs: Any) -> Any:
@@ -159,10 +172,14 @@ class AveragedVariable(values.MirroredVariable):
     Attributes:
         apart: Whether the copies may differ.
         assigned: Set whenever somebody gives all copies a value.
+        fetch_mean: In a cluster, sets `cluster_mean`, with the help of all other workers.
+        cluster_mean: The mean over all workers, while it is known.
     """
 
     apart = False
     assigned = False
+    fetch_mean: Callable[["AveragedVariable"], None] | None = None
+    cluster_mean: tf.Tensor | None = None
     _own_values: list[tf.Tensor] | None = None
 
     def show_mean(self) -> None:
@@ -205,14 +222,28 @@ class AveragedVariable(values.MirroredVariable):
         return may_differ and not on_replica and not values_util.is_saving_non_distributed()
 
     def _mean(self) -> tf.Tensor:
-        first, *others = (copy.read_value() for copy in self._values)
+        if self.fetch_mean and self.dtype.is_floating and tf.executing_eagerly():
+            if self.cluster_mean is None:
+                self.fetch_mean(self)
+            if self.cluster_mean is not None:
+                first = self._values[0].read_value()
+                # The same on all workers, bit for bit, and still differentiable.
+                return self.cluster_mean + (first - tf.stop_gradient(first))
+        return self._mean_of(self._values)
+
+    def own_mean(self) -> tf.Tensor:
+        """Return the mean over this worker's replicas."""
+        return self._mean_of(self.own_values())
+
+    def _mean_of(self, own: Sequence[Any]) -> tf.Tensor:
+        first, *others = map(tf.convert_to_tensor, own)
         if not others or not self.dtype.is_floating:
             return first
         # Exact where the copies are equal, and differentiable like an ordinary variable.
         offsets = [
             tf.where(other == first, tf.zeros_like(first), other - first) for other in others
         ]
-        return first + tf.stop_gradient(tf.add_n(offsets) / len(self._values))
+        return first + tf.stop_gradient(tf.add_n(offsets) / len(own))
 
 
 def current_replica() -> int | None:
@@ -238,6 +269,11 @@ def outside_any_scope() -> Iterator[None]:
 def copies(variable: Any) -> tuple[tf.Variable, ...]:
     """Return a variable's copy on each replica, or () if it is not distributed."""
     return variable._values if isinstance(variable, values.DistributedVariable) else ()
+
+
+def is_mirrored(variable: Any) -> bool:
+    """Return whether a variable has a copy on each replica, all of which stand for one value."""
+    return isinstance(variable, values.MirroredVariable)
 
 
 def promise_full_rounds(dataset: tf.distribute.DistributedDataset) -> None:

@@ -14,10 +14,12 @@ class Traced:
     """Calls `function(shards, *options)` as a graph.
 
     The first shapes get a graph of their own. An axis that then changes becomes unknown on
-    all replicas at once, where `tf.function` would trace again for each of them.
+    all replicas at once, where `tf.function` would trace again for each of them. With
+    `varying_shapes` all axes are unknown from the start.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], varying_shapes: bool = False) -> None:
+        self._varying_shapes = varying_shapes
         self._function = tf.autograph.experimental.do_not_convert(function)
         self._graphs: dict[Hashable, list[tuple[list[Any], Any]]] = {}
         self._latest_specs: dict[Hashable, list[Any]] = {}
@@ -38,6 +40,8 @@ class Traced:
         self, shards: Shards, options: tuple[Hashable, ...], layout: Hashable
     ) -> Any:
         specs = [tf.type_spec_from_value(tensor) for tensor in _tensors(shards)]
+        if self._varying_shapes:
+            specs = [_of_any_size(spec) for spec in specs]
         graphs = self._graphs.setdefault((layout, tuple(shards)), [])
         for known, graph in graphs:
             if all(spec.is_subtype_of(other) for spec, other in zip(specs, known, strict=True)):
@@ -66,6 +70,13 @@ def _generalize(specs: list[Any], earlier: list[Any], width: int) -> list[Any]:
     seen = specs + earlier
     common = [seen[i].most_specific_common_supertype(seen[i::width]) for i in range(width)]
     return common * (len(specs) // width)
+
+
+def _of_any_size(spec: Any) -> Any:
+    shape = [None] * spec.shape.rank
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+    return type(spec)(shape, spec.dtype)
 
 
 def _tensors(shards: Shards) -> list[Any]:

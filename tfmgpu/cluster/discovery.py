@@ -1,0 +1,194 @@
+"""Reads a process's place in a cluster from TF_CONFIG, mpiexec or Slurm."""
+
+import dataclasses
+import functools
+import json
+import os
+import re
+import socket
+from collections.abc import Callable
+
+from tfmgpu.cluster import addresses
+from tfmgpu.errors import Error
+
+_TF_CONFIG_EXAMPLE = (
+    '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
+)
+# The rank and the number of workers, in the job and on this host.
+_MPI_VARIABLES = (
+    [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")],
+    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],  # MPICH and Intel MPI.
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cluster:
+    """This process's place among the workers of a job.
+
+    Attributes:
+        rank: Its number, from 0.
+        size: The number of workers.
+        local_rank: Its number among the workers on its host.
+        local_size: The number of those.
+        source: What started the job: "TF_CONFIG", "mpiexec" or "Slurm".
+    """
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    source: str
+    _find_addresses: Callable[[], tuple[str, ...]] = dataclasses.field(repr=False, compare=False)
+
+    @property
+    def is_chief(self) -> bool:
+        """Whether this is worker 0, which writes the files."""
+        return self.rank == 0
+
+    @functools.cached_property
+    def addresses(self) -> tuple[str, ...]:
+        """Each worker's "host:port". Under mpiexec on several hosts, all must ask together."""
+        return self._find_addresses()
+
+    def name(self, rank: int) -> str:
+        """Return what messages call a worker."""
+        return f"worker {rank} ({self.addresses[rank]})"
+
+    def own_gpus(self, gpus: list[int]) -> list[int]:
+        """Return this worker's part of the GPUs that the workers on its host all see."""
+        if not gpus or self._has_gpus_to_itself():
+            return gpus
+        each = max(1, len(gpus) // self.local_size)
+        first = self.local_rank * each % len(gpus)
+        return gpus[first : first + each]
+
+    def _has_gpus_to_itself(self) -> bool:
+        if os.environ.get("TFMGPU_DIVIDE_GPUS") == "0":
+            return True
+        binding = os.environ.get("SLURM_GPU_BIND", "") + os.environ.get("SLURM_TRES_BIND", "")
+        if self.source != "Slurm" or "none" in binding:
+            return False
+        per_task = os.environ.get("SLURM_TRES_PER_TASK", "")
+        return "gpu" in per_task or "SLURM_GPUS_PER_TASK" in os.environ or "per_task" in binding
+
+
+def find_cluster() -> Cluster | None:
+    """Return this process's cluster, or None outside one. A job of one task is no cluster."""
+    # The innermost launcher counts: mpiexec may run under Slurm, and `launch` under either.
+    cluster = _from_tf_config() or _from_mpi() or _from_slurm()
+    return cluster if cluster and cluster.size > 1 else None
+
+
+def _from_tf_config() -> Cluster | None:
+    try:
+        config = json.loads(os.environ.get("TF_CONFIG", "").strip() or "{}")
+        return _read_tf_config(config)
+    except (ValueError, RecursionError) as error:
+        raise Error(
+            f"TF_CONFIG cannot be used: {error}. It should look like {_TF_CONFIG_EXAMPLE}"
+        ) from None
+
+
+def _read_tf_config(config: object) -> Cluster | None:
+    if not isinstance(config, dict):
+        raise ValueError("it is not a JSON object")
+    jobs, task = config.get("cluster"), config.get("task")
+    if not jobs:
+        if isinstance(task, dict) and task.get("index"):
+            raise ValueError('it has a "task" but no "cluster"')
+        return None
+    if not isinstance(jobs, dict) or not all(isinstance(job, list) for job in jobs.values()):
+        raise ValueError('"cluster" must give a list of addresses for each type of task')
+    if jobs.get("ps"):
+        raise ValueError('tfmgpu has no parameter servers, so make the "ps" tasks workers')
+    # An evaluator stands outside the training cluster, as it does in TensorFlow.
+    training = ("chief", "master", "worker")
+    for kind in jobs.keys() - {*training, "evaluator", "ps"}:
+        raise ValueError(f'the type of task {kind!r} is neither "chief" nor "worker"')
+    members = {(kind, i): a for kind in training for i, a in enumerate(jobs.get(kind, []))}
+    found = tuple(members.values())
+    machines = [addresses.machine_of(address) for address in found]
+    if len(set(found)) < len(found):
+        raise ValueError("two workers have the same address")
+    task = task if isinstance(task, dict) else {}
+    kind, index = str(task.get("type")), str(task.get("index", 0))
+    if kind == "evaluator" or len(found) == 1 and not task:
+        return Cluster(0, 1, 0, 1, "TF_CONFIG", tuple)
+    if not index.isdecimal() or (kind, int(index)) not in members:
+        raise ValueError(f'its "task", {json.dumps(task)}, is not one of those in "cluster"')
+    rank = list(members).index((kind, int(index)))
+    local_rank, local_size = machines[:rank].count(machines[rank]), machines.count(machines[rank])
+    return Cluster(rank, len(found), local_rank, local_size, "TF_CONFIG", lambda: found)
+
+
+def _from_mpi() -> Cluster | None:
+    for names in _MPI_VARIABLES:
+        if all(name in os.environ for name in names):
+            rank, size, local_rank, local_size = map(_number, names)
+            job = os.environ.get("PMIX_NAMESPACE")
+            find = _ask_mpi
+            if job and local_size == size:
+                find = functools.partial(addresses.on_ports_of_job, ["localhost"] * size, job)
+            return Cluster(rank, size, local_rank, local_size, "mpiexec", find)
+    return None
+
+
+@functools.cache
+def _ask_mpi() -> tuple[str, ...]:
+    """Return the workers' addresses, which mpiexec tells only through MPI itself."""
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise Error(
+            f"The workers of this mpiexec job need mpi4py to find each other ({error}). "
+            "Run `pip install mpi4py` on every host, or set TF_CONFIG."
+        ) from None
+    world = MPI.COMM_WORLD
+    hosts, ports = zip(
+        *world.allgather((socket.gethostname(), addresses.free_ports(1)[0])), strict=True
+    )
+    if len(set(hosts)) == 1:
+        hosts = ("localhost",) * len(hosts)
+    return addresses.on_ports_of_job(hosts, str(ports))
+
+
+def _from_slurm() -> Cluster | None:
+    # Only srun sets the step's variables. A batch script's own shell is no worker.
+    if "SLURM_STEP_NUM_TASKS" not in os.environ or _number("SLURM_STEP_NUM_TASKS") == 1:
+        return None
+    nodes, layout = (os.environ.get(f"SLURM_STEP_{n}", "") for n in ("NODELIST", "TASKS_PER_NODE"))
+    try:
+        names, counts = addresses.expand_hosts(nodes), _tasks_per_node(layout)
+        if len(names) != len(counts) or sum(counts) != _number("SLURM_STEP_NUM_TASKS"):
+            raise ValueError(f"the nodes {nodes!r} and their tasks {layout!r} do not add up")
+        hosts = [name for name, count in zip(names, counts, strict=True) for _ in range(count)]
+        rank = _number("SLURM_PROCID")
+        if {"SLURM_NODEID", "SLURM_LOCALID"} <= os.environ.keys():
+            # Slurm may deal its own numbers out in turns. Ours go host by host.
+            rank = sum(counts[: _number("SLURM_NODEID")]) + _number("SLURM_LOCALID")
+        if rank >= len(hosts):
+            raise ValueError(f"there is no task {rank} among {len(hosts)}")
+    except ValueError as error:
+        raise Error(f"Slurm's variables cannot be used: {error}. Set TF_CONFIG.") from None
+    job = ".".join(os.environ.get(f"SLURM_{name}_ID", "") for name in ("JOB", "STEP"))
+    find = functools.partial(addresses.on_ports_of_job, hosts, job)
+    host = hosts[rank]
+    return Cluster(rank, len(hosts), hosts[:rank].count(host), hosts.count(host), "Slurm", find)
+
+
+def _tasks_per_node(layout: str) -> list[int]:
+    """Return [2, 2, 2, 1] for "2(x3),1"."""
+    counts = []
+    for part in layout.split(","):
+        match = re.fullmatch(r"(\d{1,5})(?:\(x(\d{1,5})\))?", part, re.ASCII)
+        if not match:
+            raise ValueError(f"{layout!r} is not a list of task counts")
+        counts += [int(match[1])] * int(match[2] or 1)
+    return counts
+
+
+def _number(variable: str) -> int:
+    value = os.environ.get(variable, "")
+    if not value.isdecimal():
+        raise Error(f"{variable} must be a whole number, got {value!r}. Unset it, or mend it.")
+    return int(value)

@@ -1,0 +1,160 @@
+"""`launch`: runs a command as the workers of a cluster on this host."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+from tfmgpu.cluster.addresses import free_ports
+from tfmgpu.errors import Error, require_int
+from tfmgpu.log import log
+
+GRACE_SECONDS = 10.0  # After a failure, for the others to end by themselves, and then on SIGTERM.
+SAVING_SECONDS = 120.0  # The same after an interrupt, when they may be saving.
+_MISTAKE = 2
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_PASSED_ON = (*_INTERRUPTS, signal.SIGUSR1, signal.SIGUSR2)
+# Its input closes when the launcher ends, however it ends. It then kills its process group.
+_GUARD = "trap '' INT TERM HUP QUIT USR1 USR2; echo; read _; kill -KILL 0"
+_output_lock = threading.Lock()
+
+
+def launch(command: Sequence[str], workers: int, max_restarts: int = 0) -> int:
+    """Run `command` once for each worker, with its TF_CONFIG, and return the job's exit status.
+
+    A job that fails is started again up to `max_restarts` times, unless it was interrupted or
+    a worker exited with 2, which stands for a mistake of the user's.
+    """
+    require_int("--workers", workers)
+    require_int("--max_restarts", max_restarts, minimum=0)
+    if isinstance(command, str) or not command:
+        raise Error("Give the command to run, as in: tfmgpu launch --workers=2 -- python train.py")
+    with _noting_signals() as signals:
+        for restarts in range(max_restarts + 1):
+            job = _Job(signals)
+            status = job.run(command, workers)
+            stopped = job.interrupted or any(number in _INTERRUPTS for number in signals)
+            if stopped or status in (0, _MISTAKE, 128 + signal.SIGINT):
+                break
+            if restarts < max_restarts:
+                log.warning(f"Restarting the job ({restarts + 1} of {max_restarts}).")
+    return status
+
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    """Collect signals in a list. Those that are ignored, as under nohup, stay so."""
+    signals: list[int] = []
+    before = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in _PASSED_ON:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                before[number] = signal.signal(number, lambda number, _: signals.append(number))
+    try:
+        yield signals
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+class _Job:
+    """One start of all workers, in a process group that a terminal's Ctrl-C does not reach."""
+
+    def __init__(self, signals: list[int]) -> None:
+        self.interrupted = False
+        self._signals = signals
+        self._workers: list[subprocess.Popen[bytes]] = []
+        self._copiers: list[threading.Thread] = []
+        self._failures: dict[int, int] = {}  # Exit statuses by rank, the earliest first.
+
+    def run(self, command: Sequence[str], workers: int) -> int:
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(["/bin/sh", "-c", _GUARD], process_group=0, **pipes) as guard:
+            assert guard.stdout is not None
+            guard.stdout.readline()  # It now outlives the signals that we pass on.
+            self._group = guard.pid
+            try:
+                cluster = {"worker": [f"localhost:{port}" for port in free_ports(workers)]}
+                for rank in range(workers):
+                    task = {"type": "worker", "index": rank}
+                    self._start(command, rank, json.dumps({"cluster": cluster, "task": task}))
+                self._supervise()
+            finally:
+                self._send(signal.SIGKILL)
+                for worker in self._workers:
+                    worker.kill()  # In case it has left the group.
+                    worker.wait()
+                for copier in self._copiers:
+                    copier.join(1)
+        statuses = list(self._failures.values())
+        # Status 1 may be only the answer of a worker that has lost another.
+        return _MISTAKE if _MISTAKE in statuses else min(statuses, key=(1).__eq__, default=0)
+
+    def _start(self, command: Sequence[str], rank: int, tf_config: str) -> None:
+        try:
+            worker = subprocess.Popen(
+                command,
+                env={"PYTHONUNBUFFERED": "1", **os.environ, "TF_CONFIG": tf_config},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                process_group=self._group,
+            )
+        except OSError as error:
+            raise Error(
+                f"Cannot run {command[0]!r}: {error.strerror}. After `--`, give a program and "
+                "its arguments, such as: python train.py"
+            ) from None
+        self._workers.append(worker)
+        for streams in ((worker.stdout, sys.stdout), (worker.stderr, sys.stderr)):
+            self._copiers.append(threading.Thread(target=_copy, args=(*streams, rank), daemon=True))
+            self._copiers[-1].start()
+
+    def _supervise(self) -> None:
+        """Wait for the workers. Once one has failed, end those that do not end themselves."""
+        waited, asked = 0.0, False
+        while self._is_running(note_failures=not asked):
+            time.sleep(0.05)
+            while self._signals:
+                number = self._signals.pop(0)
+                self.interrupted |= number in _INTERRUPTS
+                self._send(number)
+            waited += 0.05 * bool(self._failures)
+            if waited > (SAVING_SECONDS if self.interrupted else GRACE_SECONDS):
+                if asked or self.interrupted:
+                    return
+                self._send(signal.SIGTERM)
+                waited, asked = 0.0, True
+
+    def _is_running(self, note_failures: bool) -> bool:
+        codes = [worker.poll() for worker in self._workers]
+        for rank, code in enumerate(codes):
+            if code and note_failures and rank not in self._failures:
+                self._failures[rank] = code if code > 0 else 128 - code
+                if not self.interrupted:
+                    how = f"exited with status {code}" if code > 0 else f"got signal {-code}"
+                    with _output_lock:
+                        log.error(f"Worker {rank} {how}.")
+        # A shell around the command dies of a signal at once, while its child is still saving.
+        saving = self.interrupted and self._failures and any(c.is_alive() for c in self._copiers)
+        return None in codes or bool(saving)
+
+    def _send(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._group, number)
+
+
+def _copy(source: IO[bytes], target: IO[str], rank: int) -> None:
+    with source:
+        for line in source:
+            text = line.decode(errors="replace").removesuffix("\n")
+            # A reader that has gone, such as `head`, must not block the workers.
+            with _output_lock, contextlib.suppress(OSError, ValueError):
+                target.write(f"[worker {rank}] {text}\n")
+                target.flush()

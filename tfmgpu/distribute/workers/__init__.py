@@ -1,0 +1,1 @@
+"""The strategies over several hosts, and what keeps their workers together."""

@@ -1,0 +1,210 @@
+"""Joining a cluster, and exchanging small values with its workers."""
+
+import concurrent.futures
+import contextlib
+import functools
+import json
+import math
+import os
+import queue
+import random
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfmgpu import devices
+from tfmgpu.cluster import Cluster, addresses, find_cluster
+from tfmgpu.distribute import tf_internals
+from tfmgpu.distribute.workers import tf_runtime
+from tfmgpu.distribute.workers.link import Link
+from tfmgpu.distribute.workers.watch import Watch
+from tfmgpu.errors import Error
+from tfmgpu.log import log
+from tfmgpu.version import __version__
+
+JOIN_SECONDS = 300.0
+_QUIET_SECONDS = 5.0  # Workers that start together arrive within this time.
+_FIRST_BYTES = 248  # What goes along with a message's length. Most messages need no more.
+_MOST_BYTES = 2**26
+
+
+class Team:
+    """The workers of a job, as one of them sees them. Outside a cluster it is the only one.
+
+    Attributes:
+        rank: This worker's number, from 0.
+        size: The number of workers.
+    """
+
+    def __init__(self, cluster: Cluster | None = None) -> None:
+        self.rank, self.size = (cluster.rank, cluster.size) if cluster else (0, 1)
+        self._begun = None
+        self._explaining: Callable[[], Any] = contextlib.nullcontext
+        if cluster:
+            with tf_internals.outside_any_scope(), tf.device(tf_internals.HOST):
+                self._begun = tf.Variable(tf.zeros([self.size], tf.int64), trainable=False)
+            self._explaining = Watch(cluster, self._begun).explaining
+            self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+            threading.Thread(target=self._serve, name="tfmgpu-team", daemon=True).start()
+
+    @property
+    def is_chief(self) -> bool:
+        """Whether this is worker 0, which writes the files."""
+        return self.rank == 0
+
+    def gather(self, value: Any = None, purpose: str = "gather a value") -> list[Any]:
+        """Return every worker's `value`, by rank. It waits for as long as they are alive.
+
+        Args:
+            value: Anything small that JSON can hold.
+            purpose: Ends the sentence "Worker 0 is about to". All must give the same one.
+        """
+        messages = self._gather_bytes(json.dumps([purpose, value]).encode())
+        purposes, values = zip(*map(json.loads, messages), strict=True)
+        if len(set(purposes)) > 1:
+            doing = "; ".join(f"{who}: {what}" for what, who in _holders(purposes).items())
+            raise Error(
+                f"The workers are out of step, and about to do different things ({doing}). All "
+                "must make the same calls on a model, with the same number of batches."
+            )
+        return list(values)
+
+    def agree(self, facts: Mapping[str, Any]) -> None:
+        """Raise the same error on every worker, unless all give the same facts."""
+        everyone = [_flatten(theirs) for theirs in self.gather(dict(facts), "compare settings")]
+        differences = []
+        for name in dict.fromkeys(name for theirs in everyone for name in theirs):
+            holders = _holders([json.dumps(f[name]) if name in f else "not set" for f in everyone])
+            if len(holders) > 1:
+                values = ", ".join(f"{value} on {who}" for value, who in holders.items())
+                differences.append(f"\n  {name}: {values}")
+        if differences:
+            raise Error(
+                "The workers disagree. Run the same command, on the same data and with the same "
+                f"software, on every host.{''.join(differences)}"
+            )
+
+    def _link(self, name: str, device: str = tf_internals.HOST, nccl: bool = False) -> Link:
+        return Link(name, self.rank, self.size, self._begun, device, nccl)
+
+    def _gather_bytes(self, message: bytes) -> list[bytes]:
+        if self.size == 1:
+            return [message]
+        start = len(message).to_bytes(8, "little") + message[:_FIRST_BYTES]
+        heads = self._stack(start, 8 + _FIRST_BYTES)
+        lengths = [int.from_bytes(head[:8], "little") for head in heads]
+        pieces = [[head[8:] for head in heads]]
+        for at in range(_FIRST_BYTES, max(lengths), _MOST_BYTES):
+            # Sizes are rounded, because TensorFlow keeps a record for each that it has seen.
+            size = min(_MOST_BYTES, math.ceil((max(lengths) - at) / 4096) * 4096)
+            pieces.append(self._stack(message[at : at + size], size))
+        return [b"".join(own)[:n] for n, *own in zip(lengths, *pieces, strict=True)]
+
+    def _stack(self, message: bytes, size: int) -> list[bytes]:
+        """Exchange in another thread, as this one would be deaf to signals inside TensorFlow."""
+        answer: concurrent.futures.Future[np.ndarray] = concurrent.futures.Future()
+        self._requests.put((np.frombuffer(message.ljust(size), np.int64), answer))
+        with self._explaining():
+            return [row.tobytes() for row in answer.result()]
+
+    def _serve(self) -> None:
+        stack = tf.function(self._link("team").stack, autograph=False).get_concrete_function(
+            tf.TensorSpec([None], tf.int64)
+        )
+        while True:
+            words, answer = self._requests.get()
+            try:
+                with tf.device(tf_internals.HOST):
+                    answer.set_result(stack(tf.constant(words)).numpy())
+            except Exception as error:
+                answer.set_exception(error)
+
+
+@functools.cache
+def join_cluster() -> Team:
+    """Wait for the other workers of this job, and return the team. Later calls return it again.
+
+    Call it after `configure_devices`, and before the first tensor, model or dataset is made.
+    The multi-worker strategies call it themselves.
+    """
+    cluster = find_cluster()
+    if cluster is None:
+        return Team()
+    seconds = _join_seconds()
+    _start(cluster)
+    _wait_for_all(cluster, seconds)
+    team = Team(cluster)
+    versions = {"tfmgpu": __version__, "TensorFlow": tf.__version__, "Keras": keras.__version__}
+    team.agree({f"version of {name}": version for name, version in versions.items()})
+    # Without a common seed, `dataset.shuffle` would give each worker other global batches.
+    seed = team.gather(random.SystemRandom().getrandbits(30))[0]
+    if tf_runtime.global_seed() is None:
+        tf.random.set_seed(seed)
+    return team
+
+
+def _join_seconds() -> float:
+    text = os.environ.get("TFMGPU_JOIN_TIMEOUT") or str(JOIN_SECONDS)
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise Error(f"TFMGPU_JOIN_TIMEOUT must be a number of seconds above 0, got {text!r}.")
+
+
+def _start(cluster: Cluster) -> None:
+    if devices.has_started():
+        raise Error(
+            "TensorFlow has already started, so this worker cannot join its cluster. Create the "
+            "strategy, or call tfmgpu.distribute.join_cluster(), before the first tensor, model "
+            "or dataset is made."
+        )
+    devices.settle()
+    hosts, ports = zip(*map(addresses.split_address, cluster.addresses), strict=True)
+    if not addresses.is_free(ports[cluster.rank]):
+        setting = "TF_CONFIG" if cluster.source == "TF_CONFIG" else "TFMGPU_PORT"
+        raise Error(
+            f"Worker {cluster.rank} cannot listen on port {ports[cluster.rank]}. End the program "
+            f"that has it, which may be an earlier worker, or choose another in {setting}."
+        )
+    # gRPC would send the workers' traffic to a web proxy, if one is set.
+    exempt = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
+    os.environ.update(no_grpc_proxy=",".join(filter(None, [exempt, *dict.fromkeys(hosts)])))
+    tf_runtime.start_server(cluster.addresses, cluster.rank)
+
+
+def _wait_for_all(cluster: Cluster, seconds: float) -> None:
+    start, announced = time.monotonic(), False
+    missing = [rank for rank in range(cluster.size) if rank != cluster.rank]
+    while missing := [r for r in missing if not addresses.is_listening(cluster.addresses[r])]:
+        waited, names = time.monotonic() - start, ", ".join(map(cluster.name, missing))
+        if waited > seconds:
+            raise Error(
+                f"Waited {seconds:g} s for {names} in vain. Start the same command for every "
+                "worker, and check that the hosts can reach these ports. TFMGPU_JOIN_TIMEOUT "
+                "sets the wait, in seconds."
+            )
+        if waited > _QUIET_SECONDS and not announced:
+            log.info(f"Waiting up to {seconds:g} s for {names}.")
+            announced = True
+        time.sleep(0.2)
+
+
+def _flatten(facts: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in facts.items():
+        nested = isinstance(value, dict) and value
+        flat |= _flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value}
+    return flat
+
+
+def _holders(values: Any) -> dict[str, str]:
+    """Return, for each distinct value, the workers that have it, in words."""
+    ranks: dict[str, list[str]] = {}
+    for rank, value in enumerate(values):
+        ranks.setdefault(value, []).append(str(rank))
+    return {value: f"worker{'s' * (len(r) > 1)} {', '.join(r)}" for value, r in ranks.items()}
