@@ -29,12 +29,17 @@ def assert_dates(frame, expected):
     assert list(frame.iloc[:, 0].items()) == pairs
 
 
-DAY_PATTERNS = """%Y-%m-%d|%Y/%-m/%-d|%Y. %m. %d.|%d/%m/%Y|%-m/%-d/%Y|%d.%m.%y|%m-%d-%y|%y/%m/%d|%Y%m%d
-|%Y%m%d.0|%d%m%Y|%d %b %Y|%d-%b-%y|%d%b%Y|%b %d, %Y|%B %-dth %Y|%A, %B %d, %Y|%Y-%b-%d|%b %d '%y
-|%Y年%-m月%-d日|%Y-%j|%G-W%V-%u|%Y-%m-%d 00:00:00""".replace("\n", "").split("|")
-TIME_PATTERNS = """%Y-%m-%dT%H:%M:%S|%Y-%m-%d %H:%M:%S.000|%d/%m/%Y %H.%M.%S|%m/%d/%y %-I:%M:%S %p
-|%b %d, %Y, %I:%M:%S%p|%a %b %e %H:%M:%S %Y|%Y%m%dT%H%M%S|%Y%m%d%H%M%S|%d%b%Y:%H:%M:%S
-|%H:%M:%S %d.%m.%Y|%d/%b/%Y:%H:%M:%S""".replace("\n", "").split("|")
+DAY_PATTERNS = [
+    *("%Y-%m-%d", "%Y/%-m/%-d", "%Y. %m. %d.", "%d/%m/%Y", "%-m/%-d/%Y", "%d.%m.%y", "%m-%d-%y"),
+    *("%y/%m/%d", "%Y%m%d", "%Y%m%d.0", "%d%m%Y", "%d %b %Y", "%d-%b-%y", "%d%b%Y", "%b %d, %Y"),
+    *("%B %-dth %Y", "%A, %B %d, %Y", "%Y-%b-%d", "%b %d '%y", "%Y年%-m月%-d日", "%Y-%j"),
+    *("%G-W%V-%u", "%Y-%m-%d 00:00:00"),
+]
+TIME_PATTERNS = [
+    *("%Y-%m-%dT%H:%M:%S", "%Y-%m-%d %H:%M:%S.000", "%d/%m/%Y %H.%M.%S", "%m/%d/%y %-I:%M:%S %p"),
+    *("%b %d, %Y, %I:%M:%S%p", "%a %b %e %H:%M:%S %Y", "%Y%m%dT%H%M%S", "%Y%m%d%H%M%S"),
+    *("%d%b%Y:%H:%M:%S", "%H:%M:%S %d.%m.%Y", "%d/%b/%Y:%H:%M:%S"),
+]
 
 
 @pytest.mark.parametrize(

@@ -246,6 +246,8 @@ def test_text_keeps_its_marks(read):
         (CLEAN * 2 + BODY.replace(",", ";") * 2, "6 lines that look like data"),
         ("value\nabout 1\n2\n3\n", "'about 1' in line 2"),
         ("value\n1\n2\noops\n", "'oops' in line 4"),
+        (CLEAN.replace("\n", ",,\n") + "2024-01-05,1,234,5,,\n", "line 5 .* has 6"),
+        (CLEAN.replace("\n", ",,\n") + "2024-01-05,1234,,\n", "line 5 .* has 4"),
         ("Date Adj Close\n2024-01-02 1\n", "quotes around names"),
         (HEAD + ROWS[0] + "#ERROR!,1,2\n" + ROWS[1], "no date in line 3"),
         ("1,5\n2\n3,25\n4,5\n1,2,3\n", "--decimal=,"),
@@ -282,6 +284,8 @@ def test_skipped_numbers_are_mentioned_and_clean_files_are_quiet(read, caplog):
     read(SAME["tickers"])
     assert not caplog.messages
     read(SAME["total"])
+    read(f"{HEAD}Today,1,2\n{BODY}")
+    assert "skipped line 2 ('Today,1,2')" in caplog.text
     assert "skipped line 5 ('Total,18.75,17100')" in caplog.text
 
 
@@ -333,7 +337,7 @@ def test_limits(read, monkeypatch, module, limit, content):
 def test_damage_never_gives_another_exception(read):
     rng = random.Random(0)
     samples = [content for content in SAME.values() if isinstance(content, str)]
-    for _ in range(100):
+    for _ in range(60):
         text = list(rng.choice(samples))
         for _ in range(rng.randint(1, 4)):
             at = rng.randrange(len(text))

@@ -41,7 +41,7 @@ def test_beijing():
 
 def test_ett():
     path = DATA / "ett/ETTh1.csv.gz"
-    expected = pd.read_csv(path, index_col=0, parse_dates=True, float_precision="round_trip")
+    expected = pd.read_csv(path, index_col=0, dtype=str).map(float).rename(index=pd.Timestamp)
     pd.testing.assert_frame_equal(
         read_series(path), expected, check_exact=True, check_index_type=False
     )

@@ -118,6 +118,22 @@ class Column:
         """Whether at least half of the cells that hold anything are of these kinds."""
         return bool(2 * np.isin(self.cells.kinds, kinds).sum() >= max(self.filled.sum(), 1))
 
+    @cached_property
+    def whole(self) -> pa.Array:
+        """The texts, with 2020 for the 2020.0 that a column of floats has."""
+        return pc.replace_substring_regex(self.cells.text, r"^(\d+)[.,]0+$", r"\1")
+
+    def all_match(self, pattern: str) -> bool:
+        matches = pc.match_substring_regex(self.whole.filter(self.filled), f"^({pattern})$")
+        return bool(pc.all(matches).as_py())
+
+    def within(self, low: int, high: int, share: float = 0.9) -> bool:
+        """Whether more than a share of the cells are whole numbers in a range."""
+        texts = self.whole.filter(self.filled)
+        digits = texts.filter(pc.match_substring_regex(texts, r"^\d{1,9}$"))
+        values = digits.cast(pa.int64()).to_numpy()
+        return bool(((low <= values) & (values <= high)).sum() > share * len(texts))
+
     def take(self, rows: np.ndarray) -> "Column":
         return replace(self, cells=self.cells.take(rows), lines=self.lines[rows])
 
@@ -133,6 +149,15 @@ class Column:
     def has(self, row: int | np.integer) -> str:
         """The start of a message about one cell."""
         return f"Column {self.name!r} of {self.source} has {self.quote(row)}"
+
+
+def joined(texts: list[pa.Array], mark: str) -> pa.Array:
+    return pc.binary_join_element_wise(*texts, mark)
+
+
+def distinct(*columns: Column) -> int:
+    """How many different rows the columns have between them."""
+    return len(joined([column.cells.text for column in columns], " ").unique())
 
 
 @dataclass(frozen=True)

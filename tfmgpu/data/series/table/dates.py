@@ -42,15 +42,10 @@ def read_dates(column: Column, date_format: str | None) -> pd.DatetimeIndex:
             )
         return index
     if column.mostly(Kind.NUMBER):
-        column = column.rewritten(whole(column))
+        column = column.rewritten(column.whole)
         if not spells_dates(column) and (counted := _counted(column)) is not None:
             return counted
     return _spelt_out(column, date_format)
-
-
-def whole(column: Column) -> pa.Array:
-    """The texts of a column, with 2020 for the 2020.0 that a column of floats has."""
-    return pc.replace_substring_regex(column.cells.text, r"^(\d+)[.,]0+$", r"\1")
 
 
 def by_pattern(column: Column, pattern: str) -> pd.DatetimeIndex:
@@ -79,7 +74,7 @@ def _in_one_piece(index: pd.DatetimeIndex) -> pd.DatetimeIndex:
 
 def spells_dates(column: Column) -> bool:
     """Whether numbers are the digits of dates, such as 2020, 202001 or 20200131."""
-    texts = whole(column).filter(column.cells.kinds == Kind.NUMBER)
+    texts = column.whole.filter(column.cells.kinds == Kind.NUMBER)
     shares = (
         pc.mean(pc.match_substring_regex(texts, f"^({digits})$").cast(pa.int8())).as_py() or 0
         for digits in _DIGITS_OF_DATES

@@ -112,7 +112,7 @@ def _calendar(fields: list[_Fields | None]) -> np.ndarray:
 
 
 def _with_century(years: np.ndarray) -> np.ndarray:
-    """Keep a series in one piece: its last year is the one before the longest run of absent ones."""
+    """Keep a series in one piece: its last year comes before the longest run of absent ones."""
     present = np.unique(years)
     last = present[np.diff(present, append=present[0] + 100).argmax()]
     return (2000 if last <= _LAST_SHORT_YEAR else 1900) + years - 100 * (years > last)
@@ -130,8 +130,9 @@ def _impossible(column: Column, readings: dict[str, np.ndarray], given: str | No
     for name, fault in faults.items():
         if not fault[row] and (against := fault & ~faults[best]).any():
             return Error(
-                f"{column.has(row)}, with the {ORDERS[name]}, but {column.quote(against.argmax())}, "
-                f"with the {ORDERS[best]}. Write all its dates in one way."
+                f"{column.has(row)}, with the {ORDERS[name]}, but "
+                f"{column.quote(against.argmax())}, with the {ORDERS[best]}. Write all its dates "
+                "in one way."
             )
     return not_a_date(column, row)
 

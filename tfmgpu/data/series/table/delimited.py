@@ -20,7 +20,7 @@ _MARKS = ("\t", ";", "|", ",")
 _ALIGNED, _SPACES, _NONE = "  ", " ", "\0"
 _SAMPLE_LINES = 60
 _SAMPLE_CHARACTERS = 2000  # Of each line.
-_BATCH_ROWS = 2**14
+_BATCH_ROWS = 500  # Longer lists of rows keep the garbage collector busy.
 _kind = lru_cache(4096)(spelling.kind)
 
 

@@ -85,8 +85,8 @@ def _only_table(sheets: dict[str, Grid], source: str) -> Table:
     )
     if others:
         raise Error(
-            f"{source} has a table in each of the sheets {first!r}, {', '.join(map(repr, others))}. "
-            f"Choose one, such as {option('sheet', first)}."
+            f"{source} has a table in each of the sheets {first!r}, "
+            f"{', '.join(map(repr, others))}. Choose one, such as {option('sheet', first)}."
         )
     tables[first].notices.append(f"{source}: read sheet {first!r}. For another, give --sheet.")
     return tables[first]

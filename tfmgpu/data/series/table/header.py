@@ -18,13 +18,13 @@ _UNIT = re.compile(r"[(\[].*|\S{0,4}[°%/]\S{0,3}|[-:]+|(yy|dd|mm)\W?(yy|dd|mm).
 @dataclass
 class Header:
     cells: list[str]  # Empty if the table has no header.
-    rows: list[int]
+    rows: list[int]  # That of the names first.
 
 
 def find(grid: Grid, above: np.ndarray, used: np.ndarray, date_position: int | None) -> Header:
     """Choose among the rows `above` a table, whose columns with values are `used`."""
     positions = np.flatnonzero(used)
-    values = [position for position in positions if position != date_position]
+    values = [position for position in positions.tolist() if position != date_position]
     label_position = positions[0] if date_position is None else date_position
     written = {row: _cells(grid, row) for row in _block(above)}
     if grid.separator == " " and date_position == 0:
@@ -58,7 +58,7 @@ def find(grid: Grid, above: np.ndarray, used: np.ndarray, date_position: int | N
             len(names),
             -sum(map(_is_unit, names)),
             len(set(names)),
-            row,
+            -row if spelling.is_called(cells[label_position], "year") else row,  # YY, and then yr.
         )
 
     candidates = [row for row in block if is_header(row) and not _is_rule(block[row])]

@@ -87,9 +87,9 @@ class _Layout:
         rows = self._without_insertions(np.arange(first, last + 1), names.rows)
         self._refuse_lost_data(np.append(above, filled[filled > last]), len(rows))
         self._mention(filled[filled > last], "below the table")
-        titles = np.setdiff1d(above, names.rows)
+        others = np.setdiff1d(above, names.rows[:1])
         # In a lone column, a word among the first values cannot be told from a header.
-        self._mention(titles[(self.numbers[titles] > 0) | (self.width == 1)], "above the table")
+        self._mention(others[(self.numbers[others] > 0) | (self.width == 1)], "above the table")
         if grid.separator:
             self._check_widths(rows, names)
         columns = self._columns(rows, names)
@@ -246,10 +246,12 @@ class _Layout:
         grid = self.grid
         width = len(names.cells) or self.width
         widths, extents = grid.widths[rows], grid.extents[rows]
-        long = extents > width
-        if width > len(self.used) or not self.used[width - 1]:
-            long |= (extents == width) & (widths > max(width, self.width))
-        short = widths <= np.flatnonzero(self.numeric).max()
+        usual, last_number = max(width, self.width), np.flatnonzero(self.numeric).max()
+        # Where rows end in empty cells, a value that has moved shows only with the row's length.
+        long = (extents > width) | (widths > usual) & (
+            extents > np.flatnonzero(self.used).max() + 1
+        )
+        short = (extents <= last_number) & (widths < max(self.width, last_number + 1))
         short &= extents > (0 if self.date_position is None else self.date_position + 1)
         if long.any():
             row = rows[long.argmax()]

@@ -220,7 +220,7 @@ def _mention_sentinel(source: str, columns: dict[str, np.ndarray]) -> None:
             count = np.count_nonzero(values == extreme)
             if count > 1 and len(others) and (others / extreme < 0.5).all():
                 log.warning(
-                    f"Column {name!r} of {source} has {shown} in {count:,} rows, far from its other "
-                    f"values. If that means missing, give {option('missing_value', shown)}."
+                    f"Column {name!r} of {source} has {shown} in {count:,} rows, far from its "
+                    f"other values. If that means missing, give {option('missing_value', shown)}."
                 )
                 return

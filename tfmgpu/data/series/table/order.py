@@ -53,7 +53,7 @@ def _clocks_went_back(index: pd.DatetimeIndex, clashes: np.ndarray) -> bool:
         and index.hour.nunique() > 4
         and times.is_unique
         and (spans <= pd.Timedelta(hours=1)).all()
-        and ((times.dayofweek == 6) & (times.hour <= 3)).all()
+        and ((times.day_of_week == 6) & (times.hour <= 3)).all()
         and times.month.isin(_MONTHS_OF_CLOCK_CHANGES).all()
     )
 

@@ -152,8 +152,8 @@ def kind(shape: str) -> Kind:
 
 
 _DATE_NAMES = (
-    "date datetime timestamp datum data fecha dato päivämäärä tarih tanggal дата 日期 日付 날짜 일자 "
-    "dt ds yyyymmdd yyyymm unix epoch zeitstempel"
+    "date datetime timestamp datum data fecha dato päivämäärä tarih tanggal дата "
+    "日期 日付 날짜 일자 dt ds yyyymmdd yyyymm unix epoch zeitstempel"
 )
 # What a column of dates, or of one part of them, is called.
 NAMES = {

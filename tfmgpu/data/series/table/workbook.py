@@ -54,7 +54,8 @@ def _rows(page: Any) -> Iterator[tuple[Any, ...]]:
 
 
 def _grid(page: Any, data: bytes, source: str) -> Grid:
-    texts, plains, valueless, count = [], [], set(), 0
+    texts: list[list[str]] = []
+    plains, valueless, count = [], set(), 0
     for row in _rows(page):
         count += len(row)
         check_size(source, len(texts), 0, count)
