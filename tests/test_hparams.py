@@ -94,6 +94,31 @@ def test_attributes_are_typed_and_new_ones_are_recorded():
         hparams.function = print
 
 
+def test_an_optional_name_joins_the_values_once_it_is_set():
+    hparams = sample()
+    hparams.add_optional("rare", 5)
+    hparams.add_optional("i", 9)
+    assert (hparams.rare, hparams.i, hparams) == (5, 1, sample())
+    assert hparams.copy().parse("rare=6").values() == sample().values() | {"rare": 6}
+    with pytest.raises(ValueError, match="whole number"):
+        hparams.rare = "six"
+    assert "rare" not in hparams
+
+
+def test_the_errors_have_tensor2tensors_types():
+    with pytest.raises(TypeError, match="is None"):
+        HParams(a=None).parse("a=1")
+    for text in ("i=1.0", "b=TRUE", "x=1", "i=2,i=3", "i=[1]", "items=1", "items[0]=5"):
+        with pytest.raises(ValueError):
+            sample().parse(text)
+    for name, value in (("empty", []), ("i", 2)):
+        with pytest.raises(ValueError):
+            sample().add_hparam(name, value)
+    hparams = HParams(a=None)
+    hparams.add_hparam("a", 2)
+    assert hparams.a == 2
+
+
 @pytest.mark.parametrize("make_copy", [HParams.copy, copy.copy, copy.deepcopy])
 def test_copies_are_independent(make_copy):
     original = sample()

@@ -6,7 +6,8 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from copy import deepcopy
+from typing import Any, Self
 
 from tfmgpu.errors import Error, unknown_name
 
@@ -32,9 +33,10 @@ class HParams:
     _values: dict[str, Any]
     _types: dict[str, tuple[type, bool]]  # name -> (type of an item, whether it is a list)
     _descriptions: dict[str, str]
+    _optional: dict[str, Any]  # The defaults of names that may join the values.
 
     def __init__(self, **values: Any) -> None:
-        vars(self).update(_values={}, _types={}, _descriptions={})
+        vars(self).update(_values={}, _types={}, _descriptions={}, _optional={})
         for name, value in values.items():
             self.add_hparam(name, value)
 
@@ -51,6 +53,15 @@ class HParams:
         self._values[name] = value
         self._descriptions.setdefault(name, description)
 
+    def add_optional(self, name: str, default: Any, description: str = "") -> None:
+        """Declare a name that can be read and set, but is not among the values until it is set.
+
+        It is for a name that seldom has an effect. One that is declared already stays as it is.
+        """
+        if name not in self._values and name not in self._optional:
+            self.add_hparam(name, default, description)
+            self._optional[name] = self._values.pop(name)
+
     def set_hparam(self, name: str, value: Any) -> None:
         """Change a declared name, checking the value's type."""
         self._require(name)
@@ -61,7 +72,7 @@ class HParams:
 
     def del_hparam(self, name: str) -> None:
         """Remove a name, if it is there."""
-        for table in (self._values, self._types, self._descriptions):
+        for table in (self._values, self._types, self._descriptions, self._optional):
             table.pop(name, None)
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -94,7 +105,7 @@ class HParams:
             if name in parsed:
                 raise HParamsError(f"The hparam {name} is given twice. Keep one.")
             if name not in self._types:
-                raise HParamsError(f"The hparam {name} is None, so it has no type. Give it one.")
+                raise _Untyped(f"The hparam {name} is None, so it has no type. Give it one.")
             kind = self._types[name][0]
             if isinstance(text, list):
                 parsed[name] = [_from_text(name, kind, item) for item in text]
@@ -118,15 +129,17 @@ class HParams:
         """Apply overrides from a JSON object. Returns this object."""
         return self.override_from_dict(json.loads(values_json))
 
-    def copy(self) -> HParams:
+    def copy(self) -> Self:
         """Return an independent copy."""
-        twin = HParams()
-        vars(twin).update(
-            _values=self.values(), _types=dict(self._types), _descriptions=dict(self._descriptions)
-        )
-        return twin
+        return self._copy_of(self)
 
     __copy__ = copy
+
+    @classmethod
+    def _copy_of(cls, other: HParams) -> Self:
+        twin = object.__new__(cls)
+        vars(twin).update(deepcopy(vars(other)))
+        return twin
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
@@ -134,16 +147,19 @@ class HParams:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if name not in self._values:
-            raise _MissingHParam(str(unknown_name("hparam", name, self._values)))
-        return self._values[name]
+        if name in self._values:
+            return self._values[name]
+        if name in self._optional:
+            return self._optional[name]
+        raise _MissingHParam(str(unknown_name("hparam", name, self._values)))
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Declaring on assignment keeps every value that a model can read in the run's record.
-        if name in self and value is None:
+        is_declared = name in self._values or name in self._optional
+        if is_declared and value is None:
             self._values[name] = None
             self._types.pop(name, None)
-        elif name in self:
+        elif is_declared:
             self.set_hparam(name, value)
         else:
             self.add_hparam(name, value)
@@ -155,8 +171,8 @@ class HParams:
         return f"HParams({', '.join(f'{k}={v!r}' for k, v in self._values.items())})"
 
     def _require(self, name: str) -> None:
-        if name not in self._values:
-            raise HParamsError(str(unknown_name("hparam", name, self._values)))
+        if name not in (declared := self._values | self._optional):
+            raise HParamsError(str(unknown_name("hparam", name, declared)))
 
     def _checked(self, name: str, value: Any) -> Any:
         kind, is_list = self._types[name]
@@ -165,6 +181,10 @@ class HParams:
             raise HParamsError(f"The hparam {name} takes {wanted}; got {value!r}.")
         items = [_cast(name, kind, item) for item in (value if is_list else [value])]
         return items if is_list else items[0]
+
+
+class _Untyped(HParamsError, TypeError):
+    """Parsing a value for a name that holds None. It is a TypeError too, as in tensor2tensor."""
 
 
 class _MissingHParam(Error, AttributeError):

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from tests.models.tiny import PAIRS, padded, padded_batch, tiny_model
-from tfmgpu.models.search import beam_search
+from tfmgpu.models.search import beam_search, best_hypotheses
 
 
 def search(model, sources, **settings):
@@ -54,6 +54,19 @@ def test_a_wide_beam_finds_what_trying_everything_finds(seed, alpha):
         best = max(everything, key=lambda o, source=source: table.score(source, o, alpha))
         assert output == best
         assert score == pytest.approx(table.score(source, best, alpha), abs=1e-5)
+
+
+def test_the_best_few_are_those_that_trying_everything_ranks_first():
+    table = Table(3)
+    ids, scores = best_hypotheses(
+        table, tf.constant(padded(SOURCES)), 5, beam_size=4 * 3**4, alpha=0.6, extra_length=1
+    )
+    for source, rows, found in zip(SOURCES, ids.numpy().tolist(), scores, strict=True):
+        lengths = range(len(source) + 1)
+        everything = [list(o) for n in lengths for o in itertools.product([2, 3, 4], repeat=n)]
+        ranked = sorted(((table.score(source, o, 0.6), o) for o in everything), reverse=True)[:5]
+        assert [[i for i in row if i] for row in rows] == [output for _, output in ranked]
+        np.testing.assert_allclose(found, [score for score, _ in ranked], atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(3))

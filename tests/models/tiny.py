@@ -11,7 +11,7 @@ VOCAB = 12
 _SETS = {
     "transformer": ("transformer_tiny", "hidden_size=8,filter_size=16,num_heads=2"),
     "lstm_seq2seq": ("lstm_seq2seq", "hidden_size=8"),
-    "lstm_seq2seq_attention": ("lstm_attention", "hidden_size=8"),
+    "lstm_seq2seq_attention": ("lstm_attention_fast", "hidden_size=8"),
 }
 PAIRS = [([3, 4, 5, 1], [6, 7, 1]), ([8, 1], [9, 10, 11, 2, 1]), ([2, 2, 9, 1], [5, 1])]
 

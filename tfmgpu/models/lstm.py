@@ -16,6 +16,7 @@ from tfmgpu.errors import Error, unknown_name
 from tfmgpu.hparams import HParams
 from tfmgpu.models import common_hparams
 from tfmgpu.models.text_model import TextModel, WithDropout
+from tfmgpu.optimizers.t2t_schedule import use_legacy
 
 State = list[tf.Tensor]  # An LSTM's output and cell, each [rows, hidden_size].
 
@@ -34,7 +35,7 @@ _MECHANISMS = ("bahdanau", "luong")
 
 
 @registry.register_hparams
-def lstm_seq2seq() -> HParams:
+def lstm_seq2seq_fast() -> HParams:
     """2 + 2 LSTM layers of width 128."""
     return common_hparams.declare(common_hparams.basic(), _SEQ2SEQ).parse(
         "batch_size=1024,max_length=0,clip_grad_norm=2,"
@@ -45,9 +46,37 @@ def lstm_seq2seq() -> HParams:
 
 
 @registry.register_hparams
-def lstm_attention() -> HParams:
+def lstm_attention_fast() -> HParams:
     """2 + 2 LSTM layers of width 128, with attention."""
-    return common_hparams.declare(lstm_seq2seq(), _ATTENTION)
+    return common_hparams.declare(lstm_seq2seq_fast(), _ATTENTION)
+
+
+@registry.register_hparams
+def lstm_seq2seq() -> HParams:
+    """lstm_seq2seq_fast with tensor2tensor's learning rate: a constant 0.0002."""
+    return _with_legacy_rate(lstm_seq2seq_fast())
+
+
+@registry.register_hparams
+def lstm_attention() -> HParams:
+    """lstm_attention_fast with tensor2tensor's learning rate: a constant 0.0002."""
+    return _with_legacy_rate(lstm_attention_fast()).parse("attention_layer_size=128")
+
+
+@registry.register_hparams
+def lstm_bahdanau_attention() -> HParams:
+    """The same as lstm_attention."""
+    return lstm_attention()
+
+
+@registry.register_hparams
+def lstm_luong_attention() -> HParams:
+    """lstm_attention with Luong's mechanism."""
+    return lstm_attention().parse("attention_mechanism=luong")
+
+
+def _with_legacy_rate(hparams: HParams) -> HParams:
+    return use_legacy(hparams, rate=0.1, scheme="none").parse("learning_rate_warmup_steps=100")
 
 
 def _lstm(inputs: int, units: int, name: str, dtype: Any) -> keras.layers.LSTM:
@@ -64,7 +93,8 @@ class _EncoderLayer(WithDropout):
 
     def __init__(self, hparams: HParams, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        size, both, self.rate = hparams.hidden_size, hparams.bidirectional_encoder, hparams.dropout
+        size, self.rate = hparams.hidden_size, hparams.dropout
+        both = hparams.get("bidirectional_encoder")
         self.backward = _lstm(size, size // 2 if both else size, "backward", self.dtype_policy)
         self.forward = _lstm(size, size // 2, "forward", self.dtype_policy) if both else None
 
@@ -144,7 +174,7 @@ def _project(x: tf.Tensor, matrix: keras.Variable) -> tf.Tensor:
 class LSTMSeq2seq(TextModel):
     """Stacked LSTMs for text; each decoder layer starts from its encoder layer's last state."""
 
-    default_hparams_set = "lstm_seq2seq"
+    default_hparams_set = "lstm_seq2seq_fast"
     _attends = False
 
     def __init__(self, spec: TextSpec, hparams: HParams, **kwargs: Any) -> None:
@@ -161,10 +191,11 @@ class LSTMSeq2seq(TextModel):
 
     @staticmethod
     def check_hparams(hparams: HParams) -> None:
-        common_hparams.require_names(hparams, _SEQ2SEQ, "lstm_seq2seq")
+        needed = [name for name in _SEQ2SEQ if name != "bidirectional_encoder"]
+        common_hparams.require_names(hparams, needed, "lstm_seq2seq")
         common_hparams.require_ints(hparams, ("num_hidden_layers", "hidden_size"), 1)
         common_hparams.require_range(hparams, ["dropout"], 1)
-        if hparams.bidirectional_encoder and hparams.hidden_size % 2:
+        if hparams.get("bidirectional_encoder") and hparams.hidden_size % 2:
             raise Error(
                 f"bidirectional_encoder needs an even hidden_size, got {hparams.hidden_size}."
             )
@@ -213,7 +244,7 @@ class LSTMSeq2seq(TextModel):
 class LSTMSeq2seqAttention(LSTMSeq2seq):
     """Stacked LSTMs for text, with attention from the decoder's top layer to the encoder's."""
 
-    default_hparams_set = "lstm_attention"
+    default_hparams_set = "lstm_attention_fast"
     _attends = True
 
     @staticmethod

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfmgpu.data import EOS_ID, PAD_ID
 
 _IMPOSSIBLE = -1e9
+NO_HYPOTHESIS = _IMPOSSIBLE / 2
 
 
 class _Uncached:
@@ -47,6 +48,25 @@ def beam_search(
     and n is at most `extra_length` more than its own input's length. A sentence ends when no
     open hypothesis can still win; with `beam_size=1` the search is greedy.
     """
+    ids, scores = best_hypotheses(
+        model, inputs, 1, beam_size=beam_size, alpha=alpha, extra_length=extra_length
+    )
+    return ids[:, 0], scores[:, 0]
+
+
+def best_hypotheses(
+    model: keras.Model,
+    inputs: tf.Tensor,
+    wanted: int,
+    *,
+    beam_size: int,
+    alpha: float,
+    extra_length: int,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Like `beam_search`, but with an axis for each row's `wanted` best, the best first.
+
+    Where there are fewer, the rest score under `NO_HYPOTHESIS`.
+    """
     decoder = model if hasattr(model, "decode_step") else _Uncached(model)
     count = tf.shape(inputs)[0]
     limits = tf.math.count_nonzero(inputs, 1, dtype=tf.int32) + extra_length
@@ -66,22 +86,20 @@ def beam_search(
         # A hypothesis may end if that is among the best continuations, and must at its limit.
         endings = totals[:, :, EOS_ID]
         may_end = (endings >= top[:, beam_size - 1, None]) | (length >= limit)[:, None]
-        scores = tf.where(may_end, endings / penalty(length), _IMPOSSIBLE)
-        score, known = tf.reduce_max(scores, 1), tf.gather(best_score, state.sentence)
-        ended = tf.gather(state.ids, tf.argmax(scores, 1), batch_dims=1)[:, 1:]
-        ended = tf.pad(ended, [[0, 0], [0, width - length + 1]], constant_values=PAD_ID)
-        better = score > known
-        rows = state.sentence[better][:, None]
-        best = tf.tensor_scatter_nd_update(best, rows, ended[better])
-        best_score = tf.tensor_scatter_nd_update(best_score, rows, score[better])
+        is_real = endings > NO_HYPOTHESIS
+        scores = tf.where(may_end & is_real, endings / penalty(length), _IMPOSSIBLE)
+        padding = [[0, 0], [0, 0], [0, width - length + 1]]
+        ended = tf.pad(state.ids[:, :, 1:], padding, constant_values=PAD_ID)
+        known, known_scores = _rows((best, best_score), state.sentence)
+        scores, places = tf.math.top_k(tf.concat([known_scores, scores], 1), wanted)
+        ended = tf.gather(tf.concat([known, ended], 1), places, batch_dims=1)
+        best = tf.tensor_scatter_nd_update(best, state.sentence[:, None], ended)
+        best_score = tf.tensor_scatter_nd_update(best_score, state.sentence[:, None], scores)
 
         top, chosen = tf.math.top_k(tf.where(tokens == EOS_ID, _IMPOSSIBLE, top), beam_size)
         beams, tokens = (tf.gather(x, chosen, batch_dims=1) for x in (beams, tokens))
         ids = tf.concat([tf.gather(state.ids, beams, batch_dims=1), tokens[:, :, None]], 2)
-        if beam_size == 1:
-            hopeful = ~may_end[:, 0]
-        else:
-            hopeful = top[:, 0] / penalty(limit) > tf.maximum(score, known)
+        hopeful = ~may_end[:, 0] if beam_size == 1 else top[:, 0] / penalty(limit) > scores[:, -1]
         keep = tf.cast(tf.where(hopeful & (length < limit))[:, 0], tf.int32)
         parents = tf.reshape(keep[:, None] * beam_size + tf.gather(beams, keep), [-1])
         sentence, ids, top, memory = _rows((state.sentence, ids, top, state.memory), keep)
@@ -108,15 +126,16 @@ def beam_search(
         memory=tf.nest.map_structure(_loose_shape, memory),
         cache=tf.nest.map_structure(_loose_shape, cache),
     )
+    none_yet = tf.fill([count, wanted, width], PAD_ID), tf.fill([count, wanted], _IMPOSSIBLE)
     _, _, best, best_score = tf.while_loop(
         lambda length, state, *_: tf.size(state.sentence) > 0,
         step,
-        (tf.constant(1), start, tf.fill([count, width], PAD_ID), tf.fill([count], _IMPOSSIBLE)),
+        (tf.constant(1), start, *none_yet),
         shape_invariants=(
             tf.TensorShape([]),
             shapes,
-            tf.TensorShape([None, None]),
-            tf.TensorShape([None]),
+            tf.TensorShape([None, wanted, None]),
+            tf.TensorShape([None, wanted]),
         ),
     )
     return best, best_score

@@ -6,6 +6,7 @@ from tfmgpu.errors import Error
 from tfmgpu.hparams import HParams
 from tfmgpu.models import common_hparams
 from tfmgpu.models.common_hparams import Recipe
+from tfmgpu.optimizers import t2t_schedule
 from tfmgpu.registry import register_hparams
 
 _BASE: dict[str, tuple[Any, str]] = {
@@ -42,6 +43,34 @@ def transformer_base() -> HParams:
         learning_rate_constant=2.0,
         learning_rate_warmup_steps=8000,
     )
+
+
+@register_hparams
+def transformer_base_v2() -> HParams:
+    """The base model of late 2017, whose rate is set by learning_rate."""
+    hparams = t2t_schedule.use_legacy(transformer_base(), rate=0.2, scheme="noam")
+    return _changed(hparams, optimizer_adam_beta2=0.98)
+
+
+@register_hparams
+def transformer_base_v1() -> HParams:
+    """The base model as in the paper: post-norm, and no dropout inside the branches."""
+    return _changed(
+        transformer_base_v2(),
+        layer_preprocess_sequence="none",
+        layer_postprocess_sequence="dan",
+        attention_dropout=0.0,
+        relu_dropout=0.0,
+        learning_rate=0.1,
+        learning_rate_warmup_steps=4000,
+    )
+
+
+@register_hparams
+def transformer_base_multistep8() -> HParams:
+    """The base model, updated every eighth step: one GPU trains as eight would."""
+    hparams = t2t_schedule.add_optional_hparams(transformer_base())
+    return _changed(hparams, optimizer_multistep_accumulate_steps=8)
 
 
 @register_hparams
@@ -92,6 +121,12 @@ def transformer_tiny() -> HParams:
 
 
 @register_hparams
+def transformer_test() -> HParams:
+    """2 + 2 layers of width 16, for trying commands out."""
+    return _changed(transformer_small(), hidden_size=16, filter_size=8, num_heads=2)
+
+
+@register_hparams
 def transformer_bench() -> HParams:
     """3 + 3 layers of width 256 with a short warm-up: the benchmark, and good on small corpora."""
     return _changed(
@@ -126,7 +161,8 @@ def suggest_recipe(target_tokens: int) -> Recipe:
 
 def check_hparams(hparams: HParams) -> None:
     """Refuse values that do not make a Transformer."""
-    common_hparams.require_names(hparams, _BASE, "transformer_base")
+    needed = [name for name in _BASE if name != "pack_sequences"]
+    common_hparams.require_names(hparams, needed, "transformer_base")
     sizes = ("num_hidden_layers", "hidden_size", "filter_size", "num_heads")
     common_hparams.require_ints(hparams, sizes, 1)
     common_hparams.require_ints(hparams, ("num_encoder_layers", "num_decoder_layers"), 0)

@@ -16,6 +16,7 @@ from tfmgpu.models import common_hparams, kernels
 from tfmgpu.models.common_hparams import Recipe
 from tfmgpu.models.losses import TokenAccuracy, TokenLoss
 from tfmgpu.models.objectives.base import Course, Objective
+from tfmgpu.optimizers import t2t_schedule
 
 
 class TextObjective(Objective):
@@ -24,8 +25,14 @@ class TextObjective(Objective):
     unit = "tokens"
     hparams = common_hparams.TEXT
 
+    def add_common(self, hparams: HParams) -> HParams:
+        return t2t_schedule.add_optional_hparams(super().add_common(hparams))
+
     def complete_hparams(self, name: str, hparams: HParams) -> None:
         super().complete_hparams(name, hparams)
+        for used in t2t_schedule.names_in_use(hparams):
+            if hasattr(hparams, used):  # An optional name that has an effect goes on record.
+                hparams.set_hparam(used, getattr(hparams, used))
         accepts = getattr(registry.model(name), "accepts_packed_rows", False)
         if hparams.get("pack_sequences") and not accepts:
             log.info("The model %s has not asked for packed rows, so it gets padded ones.", name)
@@ -63,9 +70,25 @@ class TextObjective(Objective):
     def compiles_whole_step(self, hparams: HParams, precision: str, on_gpu: bool) -> bool:
         return kernels.compiles_whole_step(precision, on_gpu, hparams.get("pack_sequences", False))
 
+    def varies_in_shape(self, hparams: HParams) -> bool:
+        return not hparams.get("pack_sequences", False)
+
     def announce(self, hparams: HParams, course: Course) -> None:
-        if "learning_rate" in hparams and "learning_rate_constant" in hparams:
-            log.warning("The hparam learning_rate has no effect here. Set learning_rate_constant.")
+        used = t2t_schedule.names_in_use(hparams)
+        rates = [name for name in ("learning_rate", "learning_rate_constant") if name in used]
+        for name in t2t_schedule.FACTOR_HPARAMS:
+            if name in hparams and name not in used:
+                log.warning(
+                    f"The hparam {name} has no effect with learning_rate_schedule="
+                    f"{hparams.learning_rate_schedule}." + "".join(f" Set {r}." for r in rates[:1])
+                )
+
+    def optimizer(self, hparams: HParams, course: Course) -> keras.Optimizer:
+        optimizer = super().optimizer(hparams, course)
+        if (steps := hparams.get(t2t_schedule.ACCUMULATE, 0)) > 1:
+            config = optimizer.get_config() | {"gradient_accumulation_steps": steps}
+            return type(optimizer).from_config(config)
+        return optimizer
 
     def loss(self, hparams: HParams) -> keras.Loss:
         return TokenLoss(hparams.label_smoothing)

@@ -20,6 +20,7 @@ DecodeHParams = str | dict[str, Any] | None
 
 # Dev BLEU is a quick sign of progress; `evaluate` gives the real figure.
 _BLEU_SENTENCES = 500
+_SAMPLES = 10
 _BLEU_SEARCH = "beam_size=1,extra_length=30,batch_size=128"
 
 
@@ -29,7 +30,8 @@ class TextRun(Run):
     def __init__(self, folder: RunFolder, record: Record, model: keras.Model) -> None:
         super().__init__(folder, record, model)
         self._encoders = _read_encoders(folder, record)
-        self._translators: dict[str, translation.Translator] = {}
+        self._translators: dict[tuple[str, int], translation.Translator] = {}
+        self._samples: list[dict[str, str]] = []
 
     def predict(self, inputs: Iterable[str] | str, decode_hparams: DecodeHParams = None) -> Any:
         """Translate sentences to a list, one for each; or one string to a string."""
@@ -51,6 +53,16 @@ class TextRun(Run):
             yield translator.translate(chunk, line)
             line += len(chunk)
 
+    def hypotheses(
+        self, sentences: Sequence[str], decode_hparams: DecodeHParams = None
+    ) -> list[list[translation.Hypothesis]]:
+        """Return up to `beam_size` of `(text, score)` for each sentence, the best first."""
+        return self._translator(decode_hparams, all_beams=True).search(sentences)
+
+    def score(self, pairs: Iterable[tuple[str, str]]) -> list[float]:
+        """Return the loss of each `(source, target)`: its mean cross-entropy for a target token."""
+        return translation.pair_losses(self.model, self._encoders, pairs)
+
     def evaluate(
         self,
         test: PathLike | Sequence[PathLike] | None = None,
@@ -66,15 +78,23 @@ class TextRun(Run):
             decode_hparams: Changes to the search, such as "beam_size=5".
             encoding: The files' encoding, where it cannot be told from their content.
         """
-        translator = self._translator(decode_hparams)
         if test is None:
-            problem, split, data_dir = self._held_out()
-            pairs = list(problem.text_pairs(split, data_dir))
-            batches = self._batches(problem, split, data_dir)
-        else:
-            pairs = _read_test(test, encoding)
-            replicas = self.model.distribute_strategy.num_replicas_in_sync
-            batches = evaluation_batches(pairs, self._encoders, self.hparams, num_replicas=replicas)
+            return self._evaluate_split(*self._held_out(), decode_hparams)
+        pairs = _read_test(test, encoding)
+        replicas = self.model.distribute_strategy.num_replicas_in_sync
+        batches = evaluation_batches(pairs, self._encoders, self.hparams, num_replicas=replicas)
+        return self._scores(pairs, batches, decode_hparams)
+
+    def _evaluate_split(
+        self, problem: Text2TextProblem, split: str, data_dir: Path, decode_hparams: DecodeHParams
+    ) -> dict[str, Any]:
+        pairs = list(problem.text_pairs(split, data_dir))
+        return self._scores(pairs, self._batches(problem, split, data_dir), decode_hparams)
+
+    def _scores(
+        self, pairs: list[tuple[str, str]], batches: Any, decode_hparams: DecodeHParams
+    ) -> dict[str, Any]:
+        translator = self._translator(decode_hparams)
         sources, references = zip(*pairs, strict=True)
         return {
             **self._weighted_means(batches),
@@ -90,9 +110,23 @@ class TextRun(Run):
         means = super()._dev_scores(problem, data_dir)
         pairs = itertools.islice(problem.text_pairs("eval", data_dir), _BLEU_SENTENCES)
         sources, references = zip(*pairs, strict=True)
-        translations = self._translator(_BLEU_SEARCH).translate(sources)
+        translations = self._translate_as_team(sources)
+        shown = zip(sources[:_SAMPLES], references, translations, strict=False)
+        self._samples = [{"source": s, "reference": r, "output": o} for s, r, o in shown]
         scores = translation.translation_scores(translations, references)
         return means | {"bleu": scores["bleu"], "chrf": scores["chrf"]}
+
+    def _dev_samples(self, problem: Text2TextProblem, data_dir: Path) -> dict[str, Any]:
+        return {"translations": self._samples}
+
+    def _translate_as_team(self, sources: Sequence[str]) -> list[str]:
+        """In a cluster, let each worker translate a share."""
+        translate = self._translator(_BLEU_SEARCH).translate
+        team = getattr(self.model.distribute_strategy, "team", None)
+        if team is None:
+            return translate(sources)
+        shares = team.gather(translate(sources[team.rank :: team.size]), "share translations")
+        return [shares[n % team.size][n // team.size] for n in range(len(sources))]
 
     @classmethod
     def _hand_down(cls, origin: RunFolder, problem: Text2TextProblem) -> None:
@@ -101,13 +135,16 @@ class TextRun(Run):
         problem.use_vocabularies(_read_encoders(origin, origin.read_record()))
 
     def _suits(self, problem: Text2TextProblem, data_dir: Path) -> bool:
-        return problem.feature_encoders(data_dir) == self._encoders
+        return problem.vocabularies(data_dir) == self._encoders
 
-    def _translator(self, decode_hparams: DecodeHParams) -> translation.Translator:
+    def _translator(
+        self, decode_hparams: DecodeHParams, all_beams: bool = False
+    ) -> translation.Translator:
         settings = translation.decode_settings(decode_hparams)
-        if (key := settings.to_json()) not in self._translators:
+        wanted = settings.beam_size if all_beams else 1
+        if (key := (settings.to_json(), wanted)) not in self._translators:
             self._translators[key] = translation.Translator(
-                self.model, self._encoders, self.hparams.max_length, settings
+                self.model, self._encoders, self.hparams.max_length, settings, wanted
             )
         return self._translators[key]
 

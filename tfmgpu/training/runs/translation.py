@@ -1,7 +1,7 @@
 """Translating sentences with a model, on all of its devices, and scoring the result."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -9,11 +9,15 @@ import tensorflow as tf
 from sacrebleu.metrics import BLEU, CHRF
 
 from tfmgpu.data import EOS_ID, PAD_ID, Vocabulary
+from tfmgpu.data.text.vocabulary import MAX_TOKENS
 from tfmgpu.errors import Error
 from tfmgpu.hparams import HParams
 from tfmgpu.log import log
 from tfmgpu.models import common_hparams
-from tfmgpu.models.search import beam_search
+from tfmgpu.models.losses import smoothed_cross_entropy
+from tfmgpu.models.search import NO_HYPOTHESIS, best_hypotheses
+
+_Examples = dict[int, list[list[int]]]  # The ids of each side, under any key.
 
 _DECODE_HPARAMS: dict[str, tuple[Any, str]] = {
     "beam_size": (4, "Hypotheses kept for each sentence; 1 is greedy."),
@@ -23,6 +27,7 @@ _DECODE_HPARAMS: dict[str, tuple[Any, str]] = {
     "max_input_size": (0, "Longer inputs are cut, aloud; 0 is max_length, or 256 if more."),
 }
 _MAX_BEAM_SIZE = 256
+_PAIRS_AT_ONCE = 32
 _TOKENS_A_SENTENCE = 48  # Batches of longer sentences shrink, to bound their memory.
 
 
@@ -37,6 +42,13 @@ def decode_settings(overrides: str | dict[str, Any] | None = None) -> HParams:
     return settings
 
 
+class Hypothesis(NamedTuple):
+    """A translation, with its log-probability over the length penalty."""
+
+    text: str
+    score: float
+
+
 class Translator:
     """Beam search with fixed settings, traced once for any input."""
 
@@ -46,41 +58,38 @@ class Translator:
         encoders: dict[str, Vocabulary],
         max_length: int,
         settings: HParams,
+        wanted: int = 1,
     ) -> None:
-        self._model, self._encoders, self._settings = model, encoders, settings
+        self._encoders, self._batch_size = encoders, settings.batch_size
         self._max_tokens = settings.max_input_size or max(max_length, 256)
-        self._strategy = model.distribute_strategy
-        self._devices = self._strategy.num_replicas_in_sync
-        signature = [tf.TensorSpec([None, None], tf.int32)] * self._devices
-        self._search = tf.function(self._search_on_devices, signature, autograph=False)
+        options = {name: settings.get(name) for name in ("beam_size", "alpha", "extra_length")}
+        self._search = _OnDevices(model, lambda x: best_hypotheses(model, x, wanted, **options), 1)
 
     def translate(self, sentences: Sequence[str], first_line: int = 1) -> list[str]:
         """Return one line of text for each sentence; a blank one stays blank."""
+        return [found[0].text if found else "" for found in self.search(sentences, first_line)]
+
+    def search(self, sentences: Sequence[str], first_line: int = 1) -> list[list[Hypothesis]]:
+        """Return each sentence's best hypotheses, the best first; a blank one has none."""
         encoded = {
-            index: self._encode(sentence.strip(), first_line + index)
+            index: [self._encode(sentence.strip(), first_line + index)]
             for index, sentence in enumerate(sentences)
             if sentence.strip()
         }
-        translations = [""] * len(sentences)
-        for batch in self._batches(encoded):
-            # Dealt like cards, so that every device has the same lengths to do.
-            shares = [batch[device :: self._devices] for device in range(self._devices)]
-            try:
-                results = self._search(*(_padded([encoded[i] for i in share]) for share in shares))
-            except tf.errors.ResourceExhaustedError as error:
-                raise Error(
-                    f"Out of memory when translating {len(shares[0])} sentences of up to "
-                    f"{len(encoded[batch[0]])} tokens on a device. Try a smaller beam, or "
-                    f"--decode_hparams=batch_size={max(len(shares[0]) // 2, 1)}."
-                ) from error
-            for share, ids in zip(shares, results, strict=True):
-                for index, row in zip(share, ids.numpy().tolist(), strict=False):
-                    text = self._encoders["targets"].decode(row)
-                    translations[index] = " ".join(text.splitlines()).strip()
-        return translations
+        found: list[list[Hypothesis]] = [[] for _ in sentences]
+        for index, (rows, scores) in self._search(encoded, self._batch_size):
+            found[index] = [
+                Hypothesis(" ".join(self._encoders["targets"].decode(ids).splitlines()).strip(), s)
+                for ids, s in zip(rows, scores, strict=True)
+                if s > NO_HYPOTHESIS
+            ]
+        return found
 
     def _encode(self, sentence: str, line: int) -> list[int]:
-        ids = self._encoders["inputs"].encode(sentence)
+        try:
+            ids = self._encoders["inputs"].encode(sentence)
+        except Error as error:
+            raise Error(f"Line {line:,}: {error}") from error
         if len(ids) > self._max_tokens:
             log.warning(
                 f"Line {line:,} is too long, so only its first {self._max_tokens:,} tokens are "
@@ -89,25 +98,76 @@ class Translator:
             )
         return [*ids[: self._max_tokens], EOS_ID]
 
-    def _batches(self, encoded: dict[int, list[int]]) -> Iterator[list[int]]:
-        order = sorted(encoded, key=lambda index: -len(encoded[index]))
+
+def pair_losses(
+    model: keras.Model, encoders: dict[str, Vocabulary], pairs: Iterable[tuple[str, str]]
+) -> list[float]:
+    """Return each pair's cross-entropy, without label smoothing, as a mean over its target."""
+
+    def losses(inputs: tf.Tensor, targets: tf.Tensor) -> tuple[tf.Tensor]:
+        real = targets != PAD_ID
+        shifted = tf.pad(targets[:, :-1], [[0, 0], [1, 0]], constant_values=EOS_ID)
+        x = {"inputs": inputs, "decoder_inputs": tf.where(real, shifted, PAD_ID)}
+        each = smoothed_cross_entropy(targets, model(x, training=False), 0.0)
+        weights = tf.cast(real, tf.float32)
+        return (tf.reduce_sum(each * weights, 1) / tf.reduce_sum(weights, 1),)
+
+    encoded = {}
+    for index, (source, target) in enumerate(pairs):
+        sides = encoders["inputs"].encode(source), encoders["targets"].encode(target)
+        if max(map(len, sides)) >= MAX_TOKENS:
+            raise Error(f"Pair {index + 1:,} has over {MAX_TOKENS:,} tokens on a side. Split it.")
+        encoded[index] = [[*ids, EOS_ID] for ids in sides]
+    found = dict(_OnDevices(model, losses, 2)(encoded, _PAIRS_AT_ONCE))
+    return [found[index][0] for index in encoded]
+
+
+class _OnDevices:
+    """Runs a function of padded ids on examples, which all of this host's replicas share."""
+
+    def __init__(self, model: keras.Model, function: Callable[..., Any], sides: int) -> None:
+        strategy, self._sides = model.distribute_strategy, sides
+        self._devices = len(strategy.extended.worker_devices)
+
+        def run(*shares: list[tf.Tensor]) -> Any:
+            each = iter(shares)
+            ids = strategy.experimental_distribute_values_from_function(lambda _: next(each))
+            outputs = strategy.run(tf.autograph.experimental.do_not_convert(function), tuple(ids))
+            return strategy.experimental_local_results(outputs)
+
+        signature = [[tf.TensorSpec([None, None], tf.int32)] * sides] * self._devices
+        self._run = tf.function(run, signature, autograph=False)
+
+    def __call__(self, examples: _Examples, batch_size: int) -> Iterator[tuple[int, Any]]:
+        """Yield each example's key, with its row of each of the function's outputs."""
+        lengths = {key: max(map(len, sides)) for key, sides in examples.items()}
+        for batch in self._batches(lengths, batch_size):
+            # Dealt like cards, so that every device has the same lengths to do.
+            shares = [batch[device :: self._devices] for device in range(self._devices)]
+            arrays = (
+                [_padded([examples[key][side] for key in share]) for side in range(self._sides)]
+                for share in shares
+            )
+            try:
+                results = self._run(*arrays)
+            except tf.errors.ResourceExhaustedError as error:
+                raise Error(
+                    f"Out of memory with {len(shares[0])} sentences of up to "
+                    f"{lengths[batch[0]]} tokens on a device. Try a smaller beam, or "
+                    f"--decode_hparams=batch_size={max(len(shares[0]) // 2, 1)}."
+                ) from error
+            for share, outputs in zip(shares, results, strict=True):
+                rows = zip(*(output.numpy().tolist() for output in outputs), strict=True)
+                yield from zip(share, rows, strict=False)
+
+    def _batches(self, lengths: dict[int, int], batch_size: int) -> Iterator[list[int]]:
+        order = sorted(lengths, key=lambda key: -lengths[key])
         start = 0
         while start < len(order):
-            shrink = min(1.0, _TOKENS_A_SENTENCE / len(encoded[order[start]]))
-            size = max(1, int(self._settings.batch_size * shrink)) * self._devices
+            shrink = min(1.0, _TOKENS_A_SENTENCE / lengths[order[start]])
+            size = max(1, int(batch_size * shrink)) * self._devices
             yield order[start : start + size]
             start += size
-
-    def _search_on_devices(self, *shares: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        def search(inputs: tf.Tensor) -> tf.Tensor:
-            names = ("beam_size", "alpha", "extra_length")
-            return beam_search(self._model, inputs, **{n: self._settings.get(n) for n in names})[0]
-
-        inputs = self._strategy.experimental_distribute_values_from_function(
-            lambda context: shares[context.replica_id_in_sync_group]
-        )
-        outputs = self._strategy.run(tf.autograph.experimental.do_not_convert(search), (inputs,))
-        return self._strategy.experimental_local_results(outputs)
 
 
 def _padded(sentences: list[list[int]]) -> np.ndarray:
