@@ -1,0 +1,116 @@
+"""The flags that t2t-trainer, t2t-decoder and t2t-exporter share."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+
+from tfmgpu.cli.run_options import RunOptions
+from tfmgpu.t2t.absent import idle, lacking
+from tfmgpu.t2t.commands.parsing import Table
+from tfmgpu.training.options import TrainOptions
+
+PLACES: Table = {
+    "problem": (str, "A registered problem."),
+    "t2t_usr_dir": (str, "A folder of your own code that registers problems or hparams."),
+    "data_dir": (str, "Where the generated data is."),
+    "tmp_dir": (str(Path(tempfile.gettempdir(), "t2t_datagen")), "Where raw files are kept."),
+}
+TASK: Table = {
+    **PLACES,
+    "problems": (str, "--problem, as it was spelt in 2017."),
+    "model": (str, "A registered model."),
+    "hparams_set": (str, "A registered hparams set."),
+    "hparams": (str, "Changes to the set: name=value,other=value. Or write --hp_NAME VALUE."),
+    "output_dir": (str, "The run's folder."),
+    "registry_help": (False, "List the problems, models and hparams sets, and stop."),
+    "eval_use_test_set": (False, "Evaluate or decode the test split, not the dev split."),
+    "decode_hparams": (str, "Changes to the search, such as beam_size=4,alpha=0.6."),
+    "checkpoint_path": (str, "RUN/model.ckpt-STEP, or a run's folder. The default is the newest."),
+}
+DEVICES: Table = {
+    "worker_gpu": (int, "How many GPUs to use. The default is all of them."),
+    "gpu_order": (str, 'Which GPUs to use, such as "1 3".'),
+    "worker_gpu_memory_fraction": (float, "The share of each GPU's memory to use at most."),
+    "inter_op_parallelism_threads": (0, "Operations that run at once on the CPU."),
+    "intra_op_parallelism_threads": (0, "Threads within an operation on the CPU."),
+}
+LOOP: Table = {
+    "generate_data": (
+        False,
+        "Read the corpus, even if there is data. Missing data is always made.",
+    ),
+    "random_seed": (int, "Seeds the weights, dropout and the order of the data."),
+    "warm_start_from": (str, "A run, or RUN/model.ckpt-STEP, whose weights to start from."),
+    "train_steps": (250_000, "The step to stop at, counting those of earlier runs."),
+    "schedule": ("continuous_train_and_eval", "Or train, evaluate, continuous_eval, test..."),
+    "local_eval_frequency": (1000, "Steps between evaluations, and between checkpoints."),
+    "iterations_per_loop": (100, "The fewest steps between checkpoints."),
+    "log_step_count_steps": (100, "Steps between the lines of metrics.jsonl."),
+    "keep_checkpoint_max": (20, "How many of the latest checkpoints to keep; 0 is all."),
+    "eval_timeout_mins": (240, "How long continuous_eval waits for a checkpoint; -1 is for ever."),
+    "eval_early_stopping_steps": (int, "Stop after so many steps without a better dev metric."),
+    "eval_early_stopping_metric": ("loss", "loss, accuracy or approx_bleu_score."),
+    "eval_early_stopping_metric_delta": (0.1, "The least change that counts as better."),
+    "eval_early_stopping_metric_minimize": (True, "Whether lower is better."),
+}
+DECODING: Table = {
+    "decode_from_file": (str, "Sentences to translate, one a line."),
+    "decode_to_file": (str, "Where the result goes. The default is beside the input."),
+    "decode_interactive": (False, "Translate lines as they are typed."),
+    "decode_from_dataset": (False, "Translate the dev split, as t2t-decoder does by default."),
+    "decode_shards": (1, "With more, the files' names end in --worker_id, in three digits."),
+    "score_file": (str, "Lines of SOURCE<TAB>TARGET, for each of which to write the loss."),
+    "decode_beam_size": (int, "beam_size, as it was spelt in 2017."),
+    "decode_alpha": (float, "alpha, as it was spelt in 2017."),
+    "decode_batch_size": (int, "batch_size of --decode_hparams, as it was spelt in 2017."),
+    "decode_extra_length": (int, "extra_length, as it was spelt in 2017."),
+    "decode_return_beams": (bool, "return_beams, as it was spelt in 2017."),
+    "decode_max_input_size": (int, "max_input_size, as it was spelt in 2017."),
+}
+
+_CLUSTER = (
+    "There are no parameter servers or asynchronous workers. For several hosts, run the same "
+    "command on each, with TF_CONFIG naming only workers, or under Slurm or mpiexec."
+)
+ABSENT_IN_TRAINING = {
+    **idle("Evaluation covers the whole dev split.", eval_steps=100),
+    **idle("Evaluation goes by --local_eval_frequency.", eval_throttle_seconds=600),
+    **idle("Checkpoints go by steps: set --save_every.", save_checkpoints_secs=0),
+    **idle("Only the latest and the best are kept.", keep_checkpoint_every_n_hours=10000),
+    **idle("Devices work in step, unless --strategy=periodic.", sync=False),
+    **idle("A cluster comes from TF_CONFIG.", master="", worker_job="", ps_job=""),
+    **idle("Run t2t-exporter afterwards.", export_saved_model=False),
+    **idle("Use --profile.", dbgprofile=False),
+    **idle(std_server_protocol="grpc", tfdbg=False),
+    **lacking(_CLUSTER, worker_replicas=1, worker_id=0, ps_replicas=0, ps_gpu=0),
+    **lacking("There is no tuning service.", hparams_range="", cloud_mlengine=False),
+    **lacking(eval_run_autoregressive=False),
+}
+ABSENT = {
+    **ABSENT_IN_TRAINING,
+    **idle("The log names the devices.", log_device_placement=False),
+    **idle("The hparam precision decides, and auto mixes it.", gpu_automatic_mixed_precision=False),
+    **idle("XLA is used where it pays.", xla_compile=False, xla_jit_level=-1),
+    **idle("Score the result with t2t-bleu.", decode_reference=""),
+    **idle(
+        decode_in_memory=False,
+        disable_grappler_optimizations=False,
+        enable_graph_rewriter=False,
+        experimental_optimize_placement=False,
+        keep_timestamp=False,
+        locally_shard_to_cpu=False,
+        optionally_use_dist_strat=False,
+        tpu_num_shards=8,
+        use_tpu_estimator=False,
+    ),
+    **lacking("tfmgpu runs on GPUs and CPUs.", use_tpu=False, cloud_tpu_name=""),
+}
+
+
+def _names(group: type) -> set[str]:
+    return {field.name for field in dataclasses.fields(group)}
+
+
+ONLY_FOR_TRAINING = {*LOOP, *ABSENT_IN_TRAINING} | (
+    _names(TrainOptions) - _names(RunOptions) - TASK.keys()
+)
