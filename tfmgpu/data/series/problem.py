@@ -1,0 +1,219 @@
+"""Problems that forecast some columns of a series from its past."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from tfmgpu import files
+from tfmgpu.data import numbering
+from tfmgpu.data.problem import SPLITS, Problem
+from tfmgpu.data.series.windows import Windows
+from tfmgpu.data.share import WHOLE, Share
+from tfmgpu.errors import Error, require_int, unknown_name
+from tfmgpu.files import PathLike
+from tfmgpu.hparams import HParams
+
+if TYPE_CHECKING:  # Every command imports this module, and few of them need pandas.
+    from tfmgpu.data.series.datagen import Settings
+
+MAX_ROWS = 10_000  # Of a window, and of a horizon.
+READING = ("date_format", "date_column", "decimal", "encoding", "sheet", "missing_value")
+HISTORY, HISTORY_VERSION = "history.json", 1
+
+
+@dataclass(frozen=True)
+class SeriesSpec:
+    """What a model must know to turn [rows, window, num_inputs] into [rows, horizon, num_targets].
+
+    The first `num_targets` inputs are the past of the targets.
+    """
+
+    window: int
+    horizon: int
+    num_inputs: int
+    num_targets: int
+
+
+class TimeSeriesProblem(Problem):
+    """A forecast of some columns. Implement `source_data_files`.
+
+    The attributes are the defaults of the flags with their names, apart from the last two.
+
+    Attributes:
+        split_rows: Splits every training series at fixed rows, as `{split: (first, end)}`.
+        standardized_scores: Score in standard deviations of the training rows, as benchmarks do,
+            and not in the file's units.
+    """
+
+    kind = "series"
+    default_model = "cnn_lstm"
+    data_options: tuple[str, ...] = (
+        *("target", "features", "horizon", "window", "dev_fraction"),
+        *READING,
+    )
+
+    target: str | Sequence[str] | None = None
+    features: str | Sequence[str] | None = None
+    horizon: int | None = None
+    window: int | None = None
+    dev_fraction: float | None = None
+    date_format: str | None = None
+    date_column: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    sheet: str | int | None = None
+    missing_value: Any = None
+    split_rows: Mapping[str, tuple[int, int]] | None = None
+    standardized_scores = False
+
+    _inherited: Mapping[str, Any] | None = None
+
+    def source_data_files(self, split: str) -> Any:
+        """Return a split's series, each a path or a pandas frame.
+
+        A relative path is looked for in the working folder and then in `tmp_dir`. With nothing
+        for "eval", the end of each training series is held out.
+        """
+        raise self._missing("source_data_files(split)")
+
+    def check_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        for flag in {"horizon", "window"} & set(options):
+            require_int(f"--{flag}", options[flag])
+            if options[flag] > MAX_ROWS:
+                raise Error(
+                    f"--{flag} can be at most {MAX_ROWS:,} rows, got {options[flag]:,}. "
+                    "Resample the series to longer steps."
+                )
+        names = {flag: _names(options[flag]) for flag in {"target", "features"} & set(options)}
+        return super().check_options(options | names)
+
+    def generate_data(self, data_dir: PathLike, tmp_dir: PathLike | None = None) -> dict[str, Any]:
+        """Split, scale and write the series, unless they are up to date. Returns a summary."""
+        from tfmgpu.data.series import datagen, sources
+
+        folder, settings = self._folder(data_dir), self._settings()
+        with folder.locked():
+            raw, given = Path(tmp_dir or folder.path).expanduser(), {}
+            for split in SPLITS:
+                entries = sources.as_list(self.source_data_files(split))
+                given[split] = sources.load([_locate(e, raw) for e in entries], self._reading())
+            if not given["train"]:
+                raise Error(
+                    f'source_data_files of {self.name} gave no series for "train". Add one.'
+                )
+            if "dev_fraction" in self.options and (given["eval"] or self.split_rows):
+                raise Error(
+                    f"The problem {self.name} has its own dev data, so it cannot use "
+                    "--dev_fraction. Leave the flag out."
+                )
+            datagen.generate(folder, given, settings)
+        return folder.manifest()["summary"]
+
+    def spec(self, data_dir: PathLike) -> SeriesSpec:
+        manifest = self._folder(data_dir).manifest()
+        summary, targets = manifest["summary"], len(manifest["scaler"]["targets"])
+        widths = [len(column["categories"]) or 1 for column in manifest["scaler"]["features"]]
+        return SeriesSpec(summary["window"], summary["horizon"], targets + sum(widths), targets)
+
+    def save_assets(self, data_dir: PathLike, folder: Path) -> dict[str, Any]:
+        data = self._folder(data_dir)
+        with files.replacing(folder / HISTORY) as temporary:
+            shutil.copyfile(data.file(history_file(data.name)), temporary)
+        return {
+            "scaler": data.manifest()["scaler"],
+            "reading": self._reading(),
+            "standardized_scores": self.standardized_scores,
+        }
+
+    def dataset(
+        self,
+        split: str,
+        data_dir: PathLike,
+        hparams: HParams,
+        *,
+        num_replicas: int | None = None,
+        start_step: int = 0,
+        seed: int = 0,
+        share: Share = WHOLE,
+    ) -> tf.data.Dataset:
+        windows = self._windows(split, data_dir)
+        if split == "train":
+            size = numbering.global_batch_size(hparams, num_replicas)
+            numbers = numbering.training_numbers(len(windows), size, start_step, seed, share)
+        else:
+            numbers = numbering.evaluation_numbers(len(windows), hparams, num_replicas, start_step)
+        return windows.batches(numbers)
+
+    def steps_per_epoch(
+        self, data_dir: PathLike, hparams: HParams, *, num_replicas: int | None = None
+    ) -> float:
+        examples = self.summary(data_dir)["splits"]["train"]["examples"]
+        return examples / numbering.global_batch_size(hparams, num_replicas)
+
+    def count(self, batch: Any) -> dict[str, tf.Tensor]:
+        """Return a batch's "examples": its windows."""
+        return {"examples": tf.shape(batch[0], tf.int64)[0]}
+
+    def _windows(self, split: str, data_dir: PathLike) -> Windows:
+        folder = self._folder_with(split, data_dir)
+        summary, path = folder.manifest()["summary"], folder.file(windows_file(folder.name, split))
+        return Windows.read(path, summary["window"], summary["horizon"])
+
+    def _inherit(self, spec: Mapping[str, int], scaler: Mapping[str, Any]) -> None:
+        """Take a run's window, horizon, columns and scales, where nothing else is asked for."""
+        self._inherited = {"window": spec["window"], "horizon": spec["horizon"], "scaler": scaler}
+
+    def _given(self, *flags: str) -> dict[str, Any]:
+        values = {flag: self.options.get(flag, getattr(self, flag)) for flag in flags}
+        return {flag: value for flag, value in values.items() if value is not None}
+
+    def _reading(self) -> dict[str, Any]:
+        return self._given(*READING)
+
+    def _settings(self) -> Settings:
+        from tfmgpu.data.series.datagen import Settings
+        from tfmgpu.data.series.scaling import Scaler
+
+        own = self._given("target", "features", "horizon", "window", "dev_fraction")
+        values = {**(self._inherited or {}), **TimeSeriesProblem.check_options(self, own)}
+        for split, bounds in (self.split_rows or {}).items():
+            if split not in SPLITS:
+                raise unknown_name("split in split_rows", split, SPLITS)
+            require_int("The first row in split_rows", bounds[0], minimum=0)
+            require_int("The end row in split_rows", bounds[1], minimum=bounds[0] + 1)
+        return Settings(
+            target=values.get("target"),
+            features=values.get("features"),
+            horizon=values.get("horizon", 1),
+            window=values.get("window"),
+            dev_fraction=values.get("dev_fraction"),
+            split_rows=self.split_rows,
+            inherited=Scaler.from_json(values["scaler"]) if self._inherited else None,
+        )
+
+
+def windows_file(name: str, split: str) -> str:
+    return f"{name}.{split}.npz"
+
+
+def history_file(name: str) -> str:
+    return f"{name}.{HISTORY}"
+
+
+def _names(value: Any) -> list[str]:
+    is_several = hasattr(value, "__iter__") and not isinstance(value, str)
+    return [str(name) for name in (value if is_several else [value])]
+
+
+def _locate(entry: Any, tmp_dir: Path) -> Any:
+    if not isinstance(entry, str | os.PathLike):
+        return entry
+    given = Path(entry).expanduser()
+    return tmp_dir / given if (tmp_dir / given).exists() and not given.exists() else given

@@ -1,0 +1,80 @@
+"""Training models that forecast."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmgpu import registry
+from tfmgpu.data import Problem, SeriesSpec
+from tfmgpu.errors import Error
+from tfmgpu.files import PathLike
+from tfmgpu.hparams import HParams
+from tfmgpu.models import common_hparams
+from tfmgpu.models.common_hparams import Recipe
+from tfmgpu.models.objectives.base import Objective
+
+_HPARAMS: common_hparams.Table = {
+    "batch_size": (32, "Windows a device takes at a time."),
+    # 16 bits keep two or three digits of a price, and a day's change is in the next.
+    "precision": ("float32", "float32, auto, bfloat16 or float16. Weights stay float32."),
+}
+_WINDOWS_BETWEEN_EVALUATIONS = 800, 16_000  # An epoch, but within these.
+
+
+@keras.saving.register_keras_serializable("tfmgpu")
+class SquaredError(keras.losses.Loss):
+    """The mean squared error over the weighted values, where each has a weight of its own."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{"reduction": "mean_with_sample_weight", **kwargs})
+
+    def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+        return tf.square(y_pred - y_true)
+
+
+class SeriesObjective(Objective):
+    spec_type = SeriesSpec
+    basic_set = "basic_series"
+    hparams = _HPARAMS
+
+    def recipe(self, name: str, problem: Problem, data_dir: PathLike) -> Recipe:
+        windows = problem.summary(data_dir)["splits"]["train"]["examples"]
+        least, most = _WINDOWS_BETWEEN_EVALUATIONS
+        between = min(max(windows, least), most) / windows
+        return Recipe("", {}, epochs=20, min_steps=1000, patience=5, epochs_per_evaluation=between)
+
+    def try_out(self, name: str, model: keras.Model, spec: SeriesSpec) -> None:
+        wanted = (2, spec.horizon, spec.num_targets)
+        outputs = model(tf.zeros([2, spec.window, spec.num_inputs]), training=False)
+        if (found := getattr(outputs, "shape", type(outputs).__name__)) != wanted:
+            raise Error(
+                f"The model {name} must return [rows, spec.horizon, spec.num_targets], here "
+                f"{wanted}; got {found}. End it with a Reshape layer."
+            )
+        if model.compiled and spec.num_targets > 1 and _averages_targets(model.loss, outputs):
+            raise Error(
+                f"The loss of the model {name} averages over the targets, so it cannot skip one "
+                "target's gaps. Leave the model uncompiled, or return a loss for each value."
+            )
+
+    def loss(self, hparams: HParams) -> keras.Loss:
+        return SquaredError()
+
+    def metrics(self) -> list[keras.Metric]:
+        return []  # The run scores forecasts itself, in the file's units.
+
+
+def _averages_targets(loss: Any, outputs: tf.Tensor) -> bool:
+    function = keras.losses.get(loss) if isinstance(loss, str) else loss
+    function = getattr(function, "call", function)
+    return callable(function) and len(function(outputs, outputs).shape) == 2
+
+
+OBJECTIVE = SeriesObjective()
+
+
+@registry.register_hparams
+def basic_series() -> HParams:
+    """What every model of a series trains with; a start for your own sets."""
+    return OBJECTIVE.add_common(HParams())

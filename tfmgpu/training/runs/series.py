@@ -1,0 +1,189 @@
+"""A trained forecaster."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from tfmgpu import files
+from tfmgpu.data import Problem, TimeSeriesProblem, numbering
+from tfmgpu.data.series import calendar, sources
+from tfmgpu.data.series.datagen import cut_windows
+from tfmgpu.data.series.problem import HISTORY, HISTORY_VERSION, READING
+from tfmgpu.data.series.scaling import Scaler
+from tfmgpu.data.series.sources import Series
+from tfmgpu.data.series.windows import Windows
+from tfmgpu.errors import Error, unknown_name
+from tfmgpu.log import log
+from tfmgpu.training.folder import Record, RunFolder
+from tfmgpu.training.runs import series_scores
+from tfmgpu.training.runs.base import Run
+
+_SAMPLE_TARGETS, _SAMPLE_ROWS = 4, 500
+
+
+class SeriesRun(Run):
+    """A run that forecasts."""
+
+    def __init__(self, folder: RunFolder, record: Record, model: keras.Model) -> None:
+        super().__init__(folder, record, model)
+        self._scaler = Scaler.from_json(record.assets["scaler"])
+        self._replicas = model.distribute_strategy.num_replicas_in_sync
+        # Without a backward pass, several times the batch fits.
+        larger = {"batch_size": 4 * self.hparams.batch_size, "global_batch_size": 0}
+        self._inference = self.hparams.copy().update(larger)
+
+    def predict(
+        self, inputs: Any = None, *, plot: files.PathLike | None = None, **reading: Any
+    ) -> pd.DataFrame:
+        """Return the targets for the dates after a series' end, in its own units.
+
+        Args:
+            inputs: A frame or a path. The default is the series that the run was trained on.
+                For a list of them, or a run on several, the index has a first level "series".
+            plot: Where to write a picture, as PNG, SVG or PDF.
+            **reading: The options of `read_series`. The defaults are those of the training.
+        """
+        if plot is not None:
+            from tfmgpu.training.runs import series_plot  # matplotlib is slow to import.
+
+            plot = series_plot.check_path(plot)
+        pasts = self._history() if inputs is None else self._load(inputs, reading)
+        x, size = np.stack([self._last_window(past) for past in pasts]), self.hparams.batch_size
+        outputs = [self._forecast(x[first : first + size]) for first in range(0, len(x), size)]
+        forecasts = [
+            pd.DataFrame(
+                self._scaler.decode(values),
+                calendar.following(past.frame.index, self.spec.horizon),
+                self._scaler.target_names,
+            )
+            for past, values in zip(pasts, np.concatenate(outputs), strict=True)
+        ]
+        if plot is not None:
+            series_plot.draw(pasts, forecasts, Path(plot))
+        if len(pasts) == 1 and not isinstance(inputs, list | tuple):
+            return forecasts[0]
+        names = ["series", forecasts[0].index.name]
+        return pd.concat(forecasts, keys=[past.name for past in pasts], names=names)
+
+    def evaluate(self, test: Any = None, **reading: Any) -> dict[str, Any]:
+        """Return `loss`, `mse`, `mae`, the naive forecast's `baseline_mse`, and a `verdict`.
+
+        `loss` is on standardised values, and `units` says what the others are in.
+
+        Args:
+            test: Frames or paths, all of whose windows are scored. The default is the problem's
+                test split, else its dev split.
+            **reading: The options of `read_series`. The defaults are those of the training.
+        """
+        if test is None:
+            batches = self._batches(*self._held_out())
+        else:
+            parts = [(series, range(len(series.frame))) for series in self._load(test, reading)]
+            windows = cut_windows(self._scaler, parts, self.spec.window, self.spec.horizon, "test")
+            batches = self._batches_of(windows)
+        scores = {**self._weighted_means(batches), **self._scores(batches)}
+        units = "standardized" if self._record.assets["standardized_scores"] else "original"
+        return scores | {"units": units, "verdict": series_scores.verdict(scores)}
+
+    def _example_batch(self) -> Any:
+        y = tf.ones([2, self.spec.horizon, self.spec.num_targets])
+        return tf.zeros([2, self.spec.window, self.spec.num_inputs]), y, y
+
+    def _serving_function(self) -> Any:
+        scaler = self._scaler
+        shape = [None, self.spec.window, len(scaler.columns)]
+
+        @tf.function(input_signature=[tf.TensorSpec(shape, name="inputs")], autograph=False)
+        def serve(inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+            forecast = self.model(scaler.encode_tensor(inputs), training=False)
+            return {"outputs": tf.cast(scaler.decode(tf.cast(forecast, tf.float64)), tf.float32)}
+
+        return serve
+
+    def _dev_scores(self, problem: TimeSeriesProblem, data_dir: Path) -> dict[str, float]:
+        batches = self._batches(problem, "eval", data_dir)
+        means, scores = self._weighted_means(batches), self._scores(batches)
+        return means | {name: scores[name] for name in ("mse", "mae", "baseline_mse")}
+
+    def _dev_samples(self, problem: TimeSeriesProblem, data_dir: Path) -> dict[str, Any]:
+        """Return the dev split's first forecasts, laid end to end, beside the truth."""
+        windows = problem._windows("eval", data_dir).end_to_end(_SAMPLE_ROWS)
+        rows = (windows.origins[:, None] + np.arange(windows.horizon)).ravel()[:_SAMPLE_ROWS]
+        outputs = np.concatenate([self._forecast(x) for x, _, _ in self._batches_of(windows)])
+        forecast = self._scaler.decode(np.concatenate(outputs)[: len(rows)])
+        truth = self._scaler.decode(windows.values[rows, : self.spec.num_targets]).astype(object)
+        truth[~windows.known[rows]] = None
+        dates = windows.dates[rows]
+        x = rows - rows[0] if np.isnat(dates).any() else np.datetime_as_string(dates, "s")
+        lines = zip(self._scaler.target_names, truth.T.tolist(), forecast.T.tolist(), strict=True)
+        samples = [{"target": n, "x": x.tolist(), "truth": t, "forecast": f} for n, t, f in lines]
+        return {"forecasts": samples[:_SAMPLE_TARGETS]}
+
+    @classmethod
+    def _hand_down(cls, origin: RunFolder, problem: TimeSeriesProblem) -> None:
+        record = origin.read_record()
+        problem._inherit(record.spec, record.assets["scaler"])
+
+    def _history(self) -> list[Series]:
+        path = self._folder.path / HISTORY
+        if not path.is_file():
+            raise Error(f"{path} is missing. Name the series to continue, as --decode_from_file.")
+        return list(map(sources.from_json, files.read_json(path, HISTORY_VERSION)["series"]))
+
+    def _load(self, inputs: Any, reading: dict[str, Any]) -> list[Series]:
+        """Read files as in training, unless they turn out to be written another way."""
+        for name in reading.keys() - set(READING):
+            raise unknown_name("argument", name, READING)
+        if not sources.as_list(inputs):
+            raise Error("The list of series is empty. Give a frame or a path.")
+        trained = self._record.assets["reading"]
+        given = {name: value for name, value in reading.items() if value is not None}
+        least = {"missing_value": trained.get("missing_value")} | given
+        try:
+            return sources.load(inputs, trained | given)
+        except Error:
+            if trained.keys() <= least.keys():
+                raise
+            return sources.load(inputs, least)
+
+    def _last_window(self, series: Series) -> np.ndarray:
+        values, known = self._scaler.encode(series)
+        usable = int(np.maximum.accumulate(known).all(axis=1).sum())
+        if usable < self.spec.window:
+            raise Error(
+                f"The model reads the last {self.spec.window:,} rows, but {series.name} has "
+                f"{usable:,} from its first value on. Give more, or train with a lower --window."
+            )
+        if not known[-1].all():
+            log.warning(
+                f"{series.name} ends in a gap. It is filled from the past, and the forecast "
+                "starts after the last row."
+            )
+        return values[-self.spec.window :]
+
+    def _batches(self, problem: Problem, split: str, data_dir: Path) -> tf.data.Dataset:
+        return problem.dataset(split, data_dir, self._inference, num_replicas=self._replicas)
+
+    def _batches_of(self, windows: Windows) -> tf.data.Dataset:
+        numbers = numbering.evaluation_numbers(len(windows), self._inference, self._replicas)
+        return windows.batches(numbers)
+
+    def _forecast(self, x: Any) -> np.ndarray:
+        return np.asarray(self.model.predict_on_batch(x), np.float64)
+
+    def _results(self, batches: tf.data.Dataset) -> Iterator[tuple[np.ndarray, ...]]:
+        for x, y, weights in batches:
+            yield x.numpy(), y.numpy(), weights.numpy(), self._forecast(x)
+
+    def _scores(self, batches: tf.data.Dataset) -> dict[str, Any]:
+        scales = self._scaler.target_scales
+        units = np.ones_like(scales) if self._record.assets["standardized_scores"] else scales
+        return series_scores.score(self._results(batches), self._scaler.target_names, units)
+
+
+RUN = SeriesRun
