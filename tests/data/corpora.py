@@ -1,7 +1,12 @@
 """Made-up corpora and problems for the data tests."""
 
+import io
+import math
 import random
+import tarfile
+import zipfile
 
+import numpy as np
 import tensorflow as tf
 
 import tfmgpu
@@ -59,3 +64,47 @@ def stored_ids(problem, data_dir, label="train"):
 def stored_text(problem, data_dir, label="train"):
     decode = problem.feature_encoders(data_dir)["inputs"].decode
     return [(decode(s), decode(t)) for s, t in stored_ids(problem, data_dir, label)]
+
+
+def tar_of(files):
+    with io.BytesIO() as packed:
+        with tarfile.open(fileobj=packed, mode="w:gz") as tar:
+            for name, content in files.items():
+                member = tarfile.TarInfo(name)
+                member.size = len(content)
+                tar.addfile(member, io.BytesIO(content))
+        return packed.getvalue()
+
+
+def zip_of(files):
+    with io.BytesIO() as packed:
+        with zipfile.ZipFile(packed, "w") as zipped:
+            for name, content in files.items():
+                zipped.writestr(name, content)
+        return packed.getvalue()
+
+
+def side_of(pairs, side):
+    return "".join(f"{pair[side]}\n" for pair in pairs).encode()
+
+
+def write_shard(path, pairs, keys=("inputs", "targets")):
+    """Write pairs of ids as tensor2tensor does."""
+    path.parent.mkdir(exist_ok=True)
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for pair in pairs:
+            lists = (tf.train.Feature(int64_list=tf.train.Int64List(value=ids)) for ids in pair)
+            features = tf.train.Features(feature=dict(zip(keys, lists, strict=True)))
+            writer.write(tf.train.Example(features=features).SerializeToString())
+
+
+def one_epoch(problem, data_dir, split="train", packed=False):
+    """The pairs of ids in an epoch's batches, sorted, each with its EOS."""
+    hparams = tfmgpu.HParams(batch_size=1024, max_length=256, pack_sequences=packed)
+    steps = math.ceil(problem.steps_per_epoch(data_dir, hparams)) if split == "train" else -1
+    pairs = []
+    for x, y, _ in problem.dataset(split, data_dir, hparams).take(steps).as_numpy_iterator():
+        sides = (ids[ids > 0] for ids in (x["packed_inputs" if packed else "inputs"], y))
+        cut = (np.split(ids, np.flatnonzero(ids == 1) + 1)[:-1] for ids in sides)
+        pairs += [(tuple(s.tolist()), tuple(t.tolist())) for s, t in zip(*cut, strict=True)]
+    return sorted(pairs)

@@ -80,7 +80,8 @@ def _staging(folder: Path, archive: Path) -> Iterator[Path]:
 
 def _stage(archive: Path, staging: Path, patterns: Sequence[str] | None) -> dict[str, Path]:
     """Copy the wanted members to files that are named by number, not by the archive."""
-    staged, shown = {}, []
+    staged = {}
+    shown: list[str] = []
     for number, (stored_name, open_member) in enumerate(_members(archive)):
         name = PurePosixPath(stored_name)
         if name.is_absolute() or ".." in name.parts:

@@ -66,12 +66,21 @@ def read_shard(path: Path) -> Iterator[bytes]:
             records = tf.compat.v1.io.tf_record_iterator(str(path))
         finally:
             tf.get_logger().setLevel(level)
-        yield from records
+        unread = path.stat().st_size
+        for record in records:
+            unread -= _HEADER_BYTES + len(record) + _FOOTER_BYTES
+            yield record
     except tf.errors.OpError as error:
-        raise Error(
-            f"Cannot read the shard {path}: {error.message:.100}. It is cut short, damaged or "
-            "compressed. Copy it again, or generate the data in an empty --data_dir."
-        ) from error
+        raise _unreadable(path, f"{error.message:.100}") from error
+    if unread:  # The reader takes half a record for the end.
+        raise _unreadable(path, f"its last {unread:,} bytes are no whole record")
+
+
+def _unreadable(path: Path, reason: str) -> Error:
+    return Error(
+        f"Cannot read the shard {path}: {reason}. It is cut short, damaged or compressed. "
+        "Copy it again, or generate the data in an empty --data_dir."
+    )
 
 
 def index_shards(

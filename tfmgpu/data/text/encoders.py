@@ -42,6 +42,7 @@ class EncodedText(StoredText):
     max_samples_for_vocab: int | None = None
     max_subtoken_length: int | None = 200
     use_vocab_from_other_problem: EncodedText | None = None
+    sample_seed: int = 429459  # tensor2tensor's.
 
     _given_vocabularies: dict[str, Vocabulary] | None = None
     _work: _Work | None = None
@@ -140,7 +141,7 @@ class EncodedText(StoredText):
         if path.exists() or not learn:
             return T2TSubwordVocabulary.read(path)
         make_folder(data_dir)
-        with seeded():
+        with seeded(self.sample_seed):
             return T2TSubwordVocabulary.read_or_learn(
                 path,
                 self.generate_text_for_vocab(data_dir, str(make_folder(tmp_dir or data_dir))),
@@ -155,7 +156,7 @@ class EncodedText(StoredText):
                 f"The problem {self.name} has no vocabulary yet. Encode with "
                 "get_or_create_vocab(data_dir, tmp_dir), or give yours in feature_encoders."
             )
-        with seeded():
+        with seeded(self.sample_seed):
             texts = self.generate_text_for_vocab(data_dir, work.tmp_dir)
             work.learnt = self._learning(data_dir, work.tmp_dir).learn(texts)
         return work.learnt

@@ -45,9 +45,11 @@ def read_parallel(
             if is_tmx(read, str(source), encoding):
                 yield from read_tmx(read, str(source), encoding, languages)
             else:
+                _ignore(languages, source)
                 _refuse_markup(table := check_text(read, str(source), encoding))
                 yield from read_tsv(table)
         return
+    _ignore(languages, source)
     with open_text(source, encoding) as sources, open_text(target, encoding) as targets:
         if is_sgm(source) and is_sgm(target):
             yield from _sgm_pairs(sources, targets)
@@ -62,6 +64,11 @@ def read_parallel(
 def is_sgm(path: PathLike) -> bool:
     """Say whether a file is named as WMT's test sets are."""
     return bool(_SGM_NAME.search(str(path)))
+
+
+def _ignore(languages: Sequence[str] | None, path: PathLike) -> None:
+    if languages:
+        say_once(f"--languages has no effect on {path}, which is no TMX file.")
 
 
 def _sgm_pairs(sources: TextFile, targets: TextFile) -> Iterator[tuple[str, str]]:

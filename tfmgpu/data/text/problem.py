@@ -87,7 +87,7 @@ class Text2TextProblem(EncodedText):
 
         @cache  # Not before it is needed: reading the corpus may write the encoders' files.
         def recipe() -> tuple[Any, Any]:
-            with seeded():
+            with seeded(self.sample_seed):
                 chosen = self._recipe(*folders)
                 return chosen, chosen.identity()
 
@@ -105,7 +105,7 @@ class Text2TextProblem(EncodedText):
             return
         is_encoded = self._overrides("generate_encoded_samples")
         with closing((EncodedCorpus if is_encoded else Corpus)(scratch)) as corpus:
-            with seeded():
+            with seeded(self.sample_seed):
                 for split in shards if self.is_generate_per_split else ["train"]:
                     if is_encoded:
                         corpus.add(split, self._id_pairs(*folders, split))
@@ -123,7 +123,7 @@ class Text2TextProblem(EncodedText):
                 return
             for split, count in held_out.items():
                 _hold_out(corpus, split, count)
-            with seeded():
+            with seeded(self.sample_seed):
                 encoders = dict(recipe()[0].encoders(corpus))
             if self._work and self._work.learnt:
                 encoders["learnt"] = self._work.learnt

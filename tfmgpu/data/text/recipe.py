@@ -22,7 +22,6 @@ from tfmgpu.data.text.vocabulary import (
 from tfmgpu.errors import Error
 
 _MAX_WHOLE_TOKENS = 65536
-_SAMPLE_SEED = 429459  # tensor2tensor's.
 
 
 @dataclass(frozen=True)
@@ -78,11 +77,11 @@ def read_tokens(path: Path, unknown: str) -> TokenVocabulary:
 
 
 @contextmanager
-def seeded() -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """Make generators that draw random numbers repeat themselves, unseen by the caller."""
     states = random.getstate(), np.random.get_state()
-    random.seed(_SAMPLE_SEED)
-    np.random.seed(_SAMPLE_SEED)
+    random.seed(seed)
+    np.random.seed(seed)
     try:
         yield
     finally:

@@ -112,7 +112,7 @@ def _choose(
         languages = found if len(found) == 2 else primary
         if len(languages) != 2:
             raise Error(f"{has}. Choose two, such as --languages={found[0]},{found[1]}.")
-        if header and covered(header) and covered(header)[0] not in covered(languages[0]):
+        if _likeness(languages[1], header) > _likeness(languages[0], header):
             languages = languages[::-1]
     source, target = map(covered, languages)
     # With "en" and "en-gb" as the two, the wider one gives way.
@@ -123,6 +123,11 @@ def _choose(
     if not (source and target):
         raise Error(f"{has}, not {' and '.join(languages)}. Choose two of them with --languages.")
     return [source, target]
+
+
+def _likeness(code: str, other: str) -> int:
+    other = _code(other)
+    return (code == other) + (code.partition("-")[0] == other.partition("-")[0])
 
 
 def _code(language: str) -> str:

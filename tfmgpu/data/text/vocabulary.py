@@ -244,7 +244,7 @@ def count_tokens(sentences: Iterable[Iterable[str]], at_least: int = 0) -> Count
 
 
 def read_vocabulary(path: PathLike) -> list[str]:
-    """Return the lines of a user's vocabulary file."""
+    """Return the lines of a user's vocabulary file, without blank ones at its end."""
     try:
         text = Path(path).expanduser().read_bytes().decode("utf-8-sig")
     except OSError as error:
@@ -254,7 +254,7 @@ def read_vocabulary(path: PathLike) -> list[str]:
         ) from error
     except UnicodeError as error:
         raise Error(f"The vocabulary {path} is not UTF-8. Save it as that.") from error
-    return text.removesuffix("\n").split("\n")
+    return text.rstrip().split("\n" if "\n" in text else "\r")
 
 
 def vocabulary_kinds() -> dict[str, Callable[[bytes], Vocabulary]]:
