@@ -118,7 +118,7 @@ def masks_clipping_and_a_last_batch_of_one_row(folder, patch):
     assert_close(model.predict(x, batch_size=10, verbose=0), reference(x).numpy())
 
 
-@check
+@slow_check
 def synchronized_batch_norm_from_the_chiefs_weights(folder, patch):
     def build():
         return mlp(layers.BatchNormalization(momentum=0.5, synchronized=True))
@@ -128,10 +128,13 @@ def synchronized_batch_norm_from_the_chiefs_weights(folder, patch):
         model = build()
     reference, (x, y) = create(build), regression(22)
     assert_close(fit(model, x, y), fit(reference, x, y), 1e-4)
+    if not join_cluster().is_chief:
+        model.set_weights([weight + 1 for weight in model.get_weights()])
+    assert_close(fit(model, x, y), fit(reference, x, y), 1e-4)
     assert_close(model.get_weights(), reference.get_weights(), 1e-4)
 
 
-@check
+@slow_check
 def own_rows_in_pieces(folder, patch):
     team, (x, y) = join_cluster(), sentences(14)
     batches = [(x[:13], y[:13]), (x[13:], y[13:])]
@@ -156,7 +159,7 @@ def own_rows_in_pieces(folder, patch):
     assert_close(model.get_weights(), reference.get_weights())
 
 
-@check
+@slow_check
 def each_worker_reads_its_own_input_of_any_length(folder, patch):
     strategy, (x, y) = MultiWorkerMirroredStrategy(), regression(25)
 
@@ -185,7 +188,7 @@ def shuffling_is_common_and_other_input_is_noticed(folder, patch):
         model.evaluate(x[team.rank * 5 :], y[team.rank * 5 :], batch_size=15, verbose=0)
 
 
-@check
+@slow_check
 def custom_steps_and_loops_reduce_over_all_workers(folder, patch):
     class Custom(keras.Sequential):
         def train_step(self, data):
@@ -245,7 +248,7 @@ def checkpoints_hold_the_average_and_the_chief_writes_them(folder, patch):
     model = create(with_momentum, periodic())
     x, y = (np.concatenate(part) for part in zip(*BATCHES, strict=True))
     assert len(fit(model, x, y, batch_size=12, epochs=3, callbacks=callbacks)["loss"]) == 1
-    written = {path.name for path in folder.iterdir() if path.suffix != ".json"}
+    written = {path.name for path in folder.iterdir() if path.suffix in (".h5", ".csv")}
     assert written == {"0.weights.h5", "0.csv", "end.weights.h5"}
     stock = create(mlp)
     with pytest.warns(UserWarning, match="optimizer"):
@@ -342,10 +345,39 @@ def a_worker_without_rows_sits_a_local_step_out(folder, patch):
     def build():
         return mlp(layers.BatchNormalization(), layers.Dropout(0.1), optimizer=optimizers.Adam())
 
-    model = create(build, periodic(2))
+    model = create(build, periodic(2, average_optimizer_state=False))
     history = fit(model, *regression(25), batch_size=12)
+    if join_cluster().is_chief:
+        model.save(folder / "model.keras")
     assert all(np.isfinite(weight).all() for weight in model.get_weights())
     assert_same_everywhere([history, [v.numpy() for v in model.variables]])
+
+
+@slow_check
+def random_draws_differ_and_any_output_is_predicted(folder, patch):
+    class Noise(keras.Model):
+        def call(self, x):
+            noise = tf.random.uniform(tf.shape(x))
+            return {"noise": noise, "kept": tf.ragged.boolean_mask(x, x > 0), "sign": x > 0}
+
+    model, (x, _) = create(Noise, MultiWorkerMirroredStrategy()), regression(13)
+    outputs = model.predict(x, batch_size=12, verbose=0)
+    assert len(np.unique(outputs["noise"][:12], axis=0)) == 12
+    assert outputs["kept"].to_list() == [row[row > 0].tolist() for row in x]
+    assert (outputs["sign"] == (x > 0)).all()
+
+
+@slow_check
+def an_overflow_on_the_last_worker_skips_the_step_on_all(folder, patch):
+    def build():
+        return mlp(optimizer=optimizers.LossScaleOptimizer(optimizers.SGD(0.1)))
+
+    x, y = regression(12)
+    y[-1] = np.inf
+    model = create(build, MultiWorkerMirroredStrategy(gradient_dtype="float16"))
+    before = model.get_weights()
+    model.train_on_batch(x, y)
+    assert_close(model.get_weights(), before, 0)
 
 
 @slow_check

@@ -57,6 +57,8 @@ def _numbers(ranges: str) -> list[str]:
 
 def on_ports_of_job(hosts: Sequence[str], job: str) -> tuple[str, ...]:
     """Return an address for each worker's host, on ports that all work out from the job's name."""
+    if len(set(hosts)) == 1:  # A host's own name need not resolve.
+        hosts = ["localhost"] * len(hosts)
     places = [hosts[:rank].count(host) for rank, host in enumerate(hosts)]
     first = os.environ.get("TFMGPU_PORT") or str(_PORTS[zlib.crc32(job.encode()) % len(_PORTS)])
     if not (first.isdecimal() and 0 < int(first) < 2**16 - max(places)):

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import socket
+import uuid
 from collections.abc import Callable
 
 from tfmgpu.cluster import addresses
@@ -144,12 +145,8 @@ def _ask_mpi() -> tuple[str, ...]:
             "Run `pip install mpi4py` on every host, or set TF_CONFIG."
         ) from None
     world = MPI.COMM_WORLD
-    hosts, ports = zip(
-        *world.allgather((socket.gethostname(), addresses.free_ports(1)[0])), strict=True
-    )
-    if len(set(hosts)) == 1:
-        hosts = ("localhost",) * len(hosts)
-    return addresses.on_ports_of_job(hosts, str(ports))
+    job = world.bcast(uuid.uuid4().hex)
+    return addresses.on_ports_of_job(world.allgather(socket.gethostname()), job)
 
 
 def _from_slurm() -> Cluster | None:

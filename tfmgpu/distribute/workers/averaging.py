@@ -39,12 +39,11 @@ class ClusterAveraging(Averaging):
             occasion: "epoch", where all workers come, or "save", where only those with a
                 checkpoint callback do.
         """
-        if any(variable.apart for variable in self._variables()):
-            while True:
-                wishes = self._read_together(occasion)
-                reading = any(isinstance(wish, list) for wish in wishes)
-                if not reading and (occasion == "save" or "save" not in wishes):
-                    return
+        while self.in_round:
+            wishes = self._read_together(occasion)
+            reading = any(isinstance(wish, list) for wish in wishes)
+            if not reading and (occasion == "save" or "save" not in wishes):
+                return
 
     def _set_apart(self, variable: AveragedVariable) -> None:
         super()._set_apart(variable)
@@ -53,6 +52,8 @@ class ClusterAveraging(Averaging):
 
     def _read(self, variable: AveragedVariable) -> None:
         """Fetch the means of the model's variables, or of the optimizer's, at one go."""
+        if not self.in_round:  # Only slots that are never averaged differ: one worker may save.
+            return
         in_model = set(map(id, averaged(self._model().variables)))
         self._read_together(
             [

@@ -109,6 +109,7 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
 
     def _expect_batches(self, count: int | None) -> None:
         self.team.agree({"number of batches": count})
+        self._first_batches = []
 
     def _feed(self, dataset: Any, prefetched: bool) -> Any:
         if self.team.size > 1 and isinstance(dataset, tf.data.Dataset):
@@ -118,10 +119,12 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
             )
         return super()._feed(dataset, prefetched)
 
-    def _compare_input(self) -> None:
-        """Check, at the first step on a dataset, that all workers draw the same batches."""
+    def _check_start(self, model: keras.Model | None) -> None:
+        """At the first step of `fit` or its like, see that all have the same model and batch."""
         if self._first_batches is None:
             return
+        if model is not None:
+            self._equalize(model)
         firsts, self._first_batches = self.team.gather(self._first_batches[:1]), None
         if self.team.is_chief and any(first != firsts[0] for first in firsts):
             log.warning(

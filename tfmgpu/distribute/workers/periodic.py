@@ -23,6 +23,7 @@ class PeriodicStep(steps.TrainStep, periodic.PeriodicStep):
 
     def execute(self, shards: Shards, *options: Any) -> Logs:
         if options and not any(map(batches.count_rows, shards.values())):
+            self._separate_metrics()
             return self._all_metrics()  # A worker without rows sits a local step out.
         return super().execute(shards, *options)
 

@@ -37,8 +37,14 @@ class Step(step.Step):
             return super().__call__(iterator)
 
     def _on_parts(self, shards: Shards) -> Any:
-        self.strategy._compare_input()
+        self.strategy._check_start(self.model if self._built else None)
         return super()._on_parts(shards)
+
+    def _run_in_scope(self, shards: Shards, *options: Hashable) -> Any:
+        graph = tf.compat.v1.get_default_graph()
+        if tf.inside_function() and graph.seed is not None:
+            graph.seed += self.strategy.team.rank  # Or `tf.random` would draw alike on all.
+        return super()._run_in_scope(shards, *options)
 
     def _build(self, shard: Batch) -> None:
         super()._build(shard if batches.count_rows(shard) else batches.with_a_row(shard))

@@ -1,0 +1,60 @@
+"""What becomes of the others when a worker is missing, dies, freezes or leaves."""
+
+import sys
+
+import pytest
+
+from tests.cluster.workers import Workers, python, run_workers
+
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("size", "how", "victim", "doing", "cause"),
+    [
+        (2, "kill", 0, "--gathering", "is lost"),
+        pytest.param(3, "kill", 2, "--busy", "is lost", marks=slow),
+        pytest.param(3, "freeze", 1, "--gathering", "is lost", marks=slow),
+        pytest.param(2, "freeze", 0, "--busy", "is lost", marks=slow),
+        pytest.param(2, "raise", 1, "--busy", "has failed", marks=slow),
+        pytest.param(2, "return", 0, "--own-loop", "ended while", marks=slow),
+    ],
+)
+def test_the_others_end_and_name_it(size, how, victim, doing, cause):
+    with Workers(python("tests.cluster.ending", how, victim, doing), size) as workers:
+        for rank in set(range(size)) - {victim}:
+            status, output = workers.wait(rank, 300)
+            (message,) = [line for line in output.splitlines() if line.startswith("tfmgpu: ")]
+            assert status == 1
+            assert f"because worker {victim} (localhost:" in message and cause in message
+            if doing == "--gathering":
+                assert "Unwound." in output and "Traceback" not in output
+
+
+@slow
+@pytest.mark.parametrize("leaver", [0, 1])
+def test_a_worker_may_go_on_alone_when_the_other_is_done(leaver):
+    results = run_workers(python("tests.cluster.ending", "return", leaver, "--alone"))
+    assert [result.status for result in results] == [0, 0], results
+
+
+@slow
+def test_missing_workers_are_named_after_the_wait():
+    command = [sys.executable, "-c", "import tfmgpu; tfmgpu.MultiWorkerMirroredStrategy()"]
+    with Workers(command, size=3, ranks=[1], TFMGPU_JOIN_TIMEOUT="6") as workers:
+        output = workers.wait(1).output
+    assert "Waiting up to 6 s for worker 0 (localhost:" in output
+    last = output.strip().splitlines()[-1]
+    assert "Waited 6 s for worker 0 (localhost:" in last and "worker 2 (" in last
+
+
+@slow
+def test_other_versions_are_refused():
+    script = (
+        "import tfmgpu.cluster, tfmgpu.version as v;"
+        "v.__version__ = str(tfmgpu.cluster.find_cluster().rank);"
+        "tfmgpu.distribute.join_cluster()"
+    )
+    for status, output in run_workers([sys.executable, "-c", script]):
+        assert status and 'version of tfmgpu: "0" on worker 0, "1" on worker 1' in output
+        assert "Stopping" not in output
