@@ -93,6 +93,10 @@ SAME = {
     "groups": f"When,Values,\n{CLEAN}",
     "tickers": f"Price,Close,Volume\nTicker,AAPL,AAPL\nDate,,\n{BODY}",
     "tickers first": f"Ticker,AAPL,AAPL\nPrice,Close,Volume\nDate,,\n{BODY}",
+    "tickers and serial days": "Price,Close,Volume\nTicker,A,A\nDate,,\n"
+    + BODY.replace("2024-01-04", "45295")
+    .replace("2024-01-03", "45294")
+    .replace("2024-01-02", "45293"),
     "numeric tickers": f"{HEAD},7203,7203\n{BODY}",
     "total": f"{CLEAN}Total,18.75,17100\n",
     "notes": f"{CLEAN}\nSource: us, 2024\n3 rows\n2024-01-05\n",
@@ -138,6 +142,8 @@ def test_gives_the_clean_frame(read, name):
         ("Asema,Oulu,Suomi\nPäivä,Lämpö,Paine\n", ["Lämpö", "Paine"]),
         ("time,WDIR,WSPD\ntime,degT,m/s\n", ["WDIR", "WSPD"]),
         ("From Ibbotson, Inc.\n\n,a,b\n", ["a", "b"]),
+        ("Date,2024-01-05,\nDay,a,b\n", ["a", "b"]),
+        ("Price,a,b\nTicker,X,X\nDate,,checked\n", ["a", "b"]),
         ("TOA5,x,y\nTIMESTAMP,a,b\nTS,Volts,Deg C\n,Avg,Smp\n", ["a", "b"]),
     ],
 )

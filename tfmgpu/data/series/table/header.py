@@ -48,9 +48,12 @@ def find(grid: Grid, above: np.ndarray, used: np.ndarray, date_position: int | N
         )
 
     def merit(row: int) -> tuple[int, ...]:
+        """What speaks for a row as that of the names, the weightiest first."""
         cells = block[row]
         names = [cells[position] for position in values if cells[position]]
         return (
+            2 * len(names) > len(values),
+            Kind.DATE not in grid.kinds[row],  # As in "Date,2024-01-31", a detail of the export.
             spelling.is_called(cells[label_position], "date"),
             spelling.is_called(cells[label_position], "time", "year", "month"),
             not _NOT_NAMES.match(cells[label_position]) or date_position is None,
@@ -66,11 +69,8 @@ def find(grid: Grid, above: np.ndarray, used: np.ndarray, date_position: int | N
         return Header([], [])
     best = max(candidates, key=merit)
     names = list(block[best])
-    if date_position is None and (grid.kinds[best] == Kind.DATE).sum() > max(len(values) / 2, 2):
-        raise Error(
-            f"{grid.source} has its dates across {grid.quote(best)}. Transpose it, so that each "
-            "date has a row and each quantity a column."
-        )
+    if date_position is None:
+        _refuse_transposed(grid, candidates, len(values))
     rows = [row for row in block if row >= best and (row == best or len(positions) > 1)]
     for row in sorted(block, key=lambda row: abs(row - best)):
         adjoins = row == best - 1 or row > best
@@ -79,7 +79,8 @@ def find(grid: Grid, above: np.ndarray, used: np.ndarray, date_position: int | N
             names = joined
             rows.append(row)
     for row in rows:  # pandas writes the name of the index on a row of its own.
-        if row > best and grid.extents[row] == 1 and date_position == 0:
+        of_dates = date_position == 0 or spelling.is_called(block[row][0], "date", "time")
+        if row > best and grid.extents[row] == 1 and of_dates:
             names[0] = block[row][0]
     if grid.separator:  # Then a header that is too short shows that rows have too many cells.
         names = names[: max(len(written[row]) for row in rows)]
@@ -89,6 +90,15 @@ def find(grid: Grid, above: np.ndarray, used: np.ndarray, date_position: int | N
             "than columns. Put quotes around names that have spaces in them, or save it as CSV."
         )
     return Header(names, rows)
+
+
+def _refuse_transposed(grid: Grid, rows: list[int], width: int) -> None:
+    for row in rows:
+        if (grid.kinds[row] == Kind.DATE).sum() > max(width / 2, 2):
+            raise Error(
+                f"{grid.source} has its dates across {grid.quote(row)}. Transpose it, so that each "
+                "date has a row and each quantity a column."
+            )
 
 
 def _block(above: np.ndarray) -> list[int]:
