@@ -19,7 +19,10 @@ from tfmgpu.training.folder import RunFolder
 USR_DIR = f"--t2t_usr_dir={Path(__file__).parents[2] / 'examples' / 'enit_t2t'}"
 TASK = ["--problem=translate_enit", "--data_dir=data"]
 RUN = ["--model=transformer", "--hparams_set=transformer_enit", "--output_dir=run"]
-TINY = "--hparams=hidden_size=8,filter_size=8,num_hidden_layers=1,learning_rate_warmup_steps=2"
+TINY = (
+    "--hparams=hidden_size=8,filter_size=8,num_hidden_layers=1,learning_rate_warmup_steps=2,"
+    "precision=float32"
+)
 ONE = "--cpu_devices=1"
 SHORT = "--decode_hparams=beam_size=2,extra_length=3"
 

@@ -18,6 +18,7 @@ from tfmgpu.cli.output import Output
 from tfmgpu.errors import Error, unknown_name
 from tfmgpu.log import log
 from tfmgpu.t2t.absent import Absent, idle
+from tfmgpu.t2t.imports import provide_import_names
 
 Table = dict[str, tuple[Any, str]]  # A default, or the type of a flag without one; and its help.
 _Group = TypeVar("_Group")
@@ -69,6 +70,7 @@ class Flags:
             absl.DEFINE_string(name, None, name, allow_override=True)
             setattr(absl.FLAGS, name, getattr(self, name))
         if self.usr_dir:
+            provide_import_names()
             registry.import_usr_dir(self.usr_dir)
         return output
 
@@ -103,7 +105,7 @@ class Command:
         """Read the flags, and give the verdict on those that we do not have."""
         absent = {**_LOGGING, **self.absent}
         kinds = self._our_types() | {name: type(flag.default) for name, flag in absent.items()}
-        defaults = {}
+        defaults: dict[str, Any] = {}
         for name, (default, _) in self.flags.items():
             is_type = isinstance(default, type)
             kinds[name], defaults[name] = (default, None) if is_type else (type(default), default)
@@ -165,7 +167,7 @@ def _read(words: Sequence[str], kinds: Mapping[str, type]) -> dict[str, Any]:
         raise Error(f"{error}. See --help.") from error
     if surplus:
         raise Error(f"{surplus[0]!r} belongs to no flag. Write flags as --name=value.")
-    given = {name: values[name].value for name in kinds if values[name].present}
+    given: dict[str, Any] = {name: values[name].value for name in kinds if values[name].present}
     if overrides:
         given["hparams"] = ",".join(
             filter(None, [given.get("hparams", "").rstrip(", "), *overrides])

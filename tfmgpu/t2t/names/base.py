@@ -92,10 +92,13 @@ class Problem(data.Text2TextProblem):
 
     def _is_finished(self, data_dir: PathLike) -> bool:
         """Say whether whole data is there, which nothing asks to have made in another way."""
-        if self._given_vocabularies or self.options.keys() - {"num_shards"}:
-            return False
         folder = self._folder(data_dir)
-        return folder.exists() and folder.is_current(folder.manifest()["fingerprint"])
+        return (
+            self.options.keys() <= {"num_shards"}
+            and folder.exists()
+            and folder.is_current(folder.manifest()["fingerprint"])
+            and self._given_vocabularies in (None, self.vocabularies(data_dir))
+        )
 
 
 def _is_users(cls: type, member: str) -> bool:
