@@ -13,6 +13,7 @@ from tests.data.corpora import (
     write_corpus,
     write_shard,
 )
+from tfmgpu.data.folder import DataFolder
 from tfmgpu.data.text.subwords import T2TSubwordVocabulary as Subwords
 
 WMT = Path(__file__).parents[3] / "shared/data/t2t"
@@ -69,6 +70,16 @@ def test_changed_shards_are_indexed_again_and_a_missing_eos_is_added(theirs, cap
     write_shard(theirs / "mine-train-00001-of-00002", [(s[:-1], t) for s, t in IDS[:9]])
     assert one_epoch(mine(), theirs) == sorted(IDS[:9])
     assert "Found 1 shards" in caplog.text
+
+
+def test_data_is_generated_once_their_shards_are_deleted(theirs):
+    mine().generate_data(theirs)
+    for shard in theirs.glob("mine-*"):
+        shard.unlink()
+    folder = DataFolder(theirs, "mine")
+    assert not folder.is_current(folder.manifest()["fingerprint"])
+    problem = problem_of(PAIRS[:9], PAIRS[:2], vocab_type="subwords")
+    assert problem.generate_data(theirs)["splits"]["train"]["examples"] == 9
 
 
 def test_the_generic_problem_takes_their_folder(theirs, tmp_path):

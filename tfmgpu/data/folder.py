@@ -86,7 +86,9 @@ class DataFolder:
             if not path.is_file() or _describe(path) != expected:
                 log.warning("%s is missing or damaged, so the data is generated again.", path)
                 return False
-        return True
+        borrowed = manifest.get("borrowed", {"shards": {}})
+        names = (name for shards in borrowed["shards"].values() for name in shards)
+        return all((self.path / borrowed["folder"] / name).is_file() for name in names)
 
     @contextmanager
     def locked(self) -> Iterator[Path]:

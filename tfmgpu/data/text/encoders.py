@@ -83,7 +83,7 @@ class EncodedText(StoredText):
         if path and (path.exists() or not (force_get and is_stored)):
             return self._vocabulary_in(path, str(data_dir), tmp_dir, learn=not force_get)
         if work:
-            return work.learnt or self._learn(work, str(data_dir), force_get)
+            return work.learnt or self._learn_during(work, str(data_dir), force_get)
         if not (force_get or is_stored):
             self.generate_data(data_dir, tmp_dir)
         stored = self._folder(data_dir).manifest()["vocabularies"]
@@ -150,7 +150,7 @@ class EncodedText(StoredText):
                 max_length=self.max_subtoken_length,
             )
 
-    def _learn(self, work: _Work, data_dir: str, force_get: bool) -> Vocabulary:
+    def _learn_during(self, work: _Work, data_dir: str, force_get: bool) -> Vocabulary:
         if force_get or not work.tmp_dir:
             raise Error(
                 f"The problem {self.name} has no vocabulary yet. Encode with "

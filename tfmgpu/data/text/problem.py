@@ -15,7 +15,7 @@ from tfmgpu.data.text.corpus import Corpus, EncodedCorpus, Pair
 from tfmgpu.data.text.datagen import SIDES
 from tfmgpu.data.text.encoders import EncodedText
 from tfmgpu.data.text.lines import say_once
-from tfmgpu.data.text.recipe import seeded
+from tfmgpu.data.text.recipe import VocabularyRecipe, seeded
 from tfmgpu.data.text.stored import TextSpec as TextSpec
 from tfmgpu.data.text.t2t_shards import T2TShards, find_shards
 from tfmgpu.data.text.vocabulary import EOS_ID, MAX_TOKENS
@@ -79,20 +79,21 @@ class Text2TextProblem(EncodedText):
             with folder.locked() as scratch:
                 tmp = str(make_folder(tmp_dir or folder.path))
                 with self._working(tmp):
-                    self._generate(folder, tmp, scratch)
+                    self._write_unless_current(folder, tmp, scratch)
         return self.summary(data_dir)
 
-    def _generate(self, folder: DataFolder, tmp_dir: str, scratch: Path) -> None:
+    def _write_unless_current(self, folder: DataFolder, tmp_dir: str, scratch: Path) -> None:
         folders, shards = (str(folder.path), tmp_dir), self._shards()
 
         @cache  # Not before it is needed: reading the corpus may write the encoders' files.
-        def recipe() -> tuple[Any, Any]:
+        def recipe() -> tuple[VocabularyRecipe, list[Any]]:
             with seeded(self.sample_seed):
                 chosen = self._recipe(*folders)
                 return chosen, chosen.identity()
 
         def downloads() -> dict[str, Any] | None:
-            if not (sources := self._downloads(Path(tmp_dir))):
+            """Describe a corpus from URLs, so that it need not be fetched to see it unchanged."""
+            if not (sources := self._download_stamps(Path(tmp_dir))):
                 return None
             options = {flag: v for flag, v in self.options.items() if flag != "num_shards"}
             members = shards, self.max_tokens, self.inputs_prefix, self.targets_prefix
@@ -137,7 +138,7 @@ class Text2TextProblem(EncodedText):
                 downloads=downloads(),
             )
 
-    def _downloads(self, tmp_dir: Path) -> tuple[Any, dict[str, list[int]]] | None:
+    def _download_stamps(self, tmp_dir: Path) -> tuple[Any, dict[str, list[int]]] | None:
         """If the whole corpus comes from URLs, return them, and stamps of the files at hand."""
         return None
 
@@ -159,10 +160,10 @@ class Text2TextProblem(EncodedText):
         if own.exists() and not borrowed:
             own.is_current("")  # Refuses if a run depends on the data, and else gives notice.
         if not (self._indexed and self._indexed[:2] == (shards, own.path)):
-            for flag in sorted({"dev", "dev_fraction", "vocab_size"} & self.options.keys()):
+            if flags := {"dev", "dev_fraction", "vocab_size"} & self.options.keys():
                 raise Error(
                     f"The data is ready-made in {shards.folder / shards.name}-*, so it cannot use "
-                    f"--{flag}. Leave the flag out, or generate data in an empty --data_dir."
+                    f"--{min(flags)}. Leave the flag out, or generate data in an empty --data_dir."
                 )
             index = shards.index_folder(own)
             with self._working(None):

@@ -37,32 +37,32 @@ class TranslateProblem(Text2TextProblem):
                 f"Unknown --encoding {options['encoding']!r}. Name one such as utf-8, utf-16, "
                 "cp1252 or latin-1."
             ) from None
-        self._languages(options)
+        _languages(options)
         return super().check_options(options)
 
     def generate_samples(
         self, data_dir: str, tmp_dir: str, dataset_split: str
     ) -> Iterator[dict[str, str]]:
-        sources = self._sources(dataset_split)
+        sources = self._parsed_sources(dataset_split)
         for source in sources:  # A missing file shows before any is read.
             source.fetch(Path(tmp_dir))
         for source in sources:
-            for inputs, targets in source.pairs(Path(tmp_dir), **self._reading()):
+            for inputs, targets in source.pairs(Path(tmp_dir), **self._reading_options()):
                 yield {"inputs": inputs, "targets": targets}
 
     def generate_text_for_vocab(self, data_dir: str, tmp_dir: str) -> Iterable[str]:
         """Yield a million characters of each of `vocab_data_files`, as tensor2tensor does."""
         if not self._overrides("source_data_files", "vocab_data_files"):
             return super().generate_text_for_vocab(data_dir, tmp_dir)
-        return sample_lines(_entries(self.vocab_data_files()), tmp_dir, **self._reading())
+        return sample_lines(_entries(self.vocab_data_files()), tmp_dir, **self._reading_options())
 
     def _has_own_text(self) -> bool:
         return self._overrides("generate_text_for_vocab", "vocab_data_files")
 
-    def _downloads(self, tmp_dir: Path) -> tuple[Any, dict[str, list[int]]] | None:
+    def _download_stamps(self, tmp_dir: Path) -> tuple[Any, dict[str, list[int]]] | None:
         if self._overrides("generate_samples", "generate_encoded_samples"):
             return None
-        sources = {split: self._sources(split) for split in self._shards()}
+        sources = {split: self._parsed_sources(split) for split in self._shards()}
         every = [source for several in sources.values() for source in several]
         if not (self.is_generate_per_split and all(source.is_remote for source in every)):
             return None
@@ -72,23 +72,23 @@ class TranslateProblem(Text2TextProblem):
             for path in paths
         }
 
-    def _sources(self, split: str) -> list[Source]:
+    def _parsed_sources(self, split: str) -> list[Source]:
         return [Source.of(entry) for entry in _entries(self.source_data_files(split))]
 
-    def _reading(self) -> dict[str, Any]:
+    def _reading_options(self) -> dict[str, Any]:
         return {
             "encoding": self.options.get("encoding"),
-            "languages": self._languages(self.options),
+            "languages": _languages(self.options),
         }
 
-    @staticmethod
-    def _languages(options: dict[str, Any]) -> list[str] | None:
-        if (given := options.get("languages")) is None:
-            return None
-        codes = [code.strip() for code in (given.split(",") if isinstance(given, str) else given)]
-        if len(codes) != 2 or not all(codes):
-            raise Error(f"--languages takes a source and a target, such as en,it; got {given!r}.")
-        return codes
+
+def _languages(options: dict[str, Any]) -> list[str] | None:
+    if (given := options.get("languages")) is None:
+        return None
+    codes = [code.strip() for code in (given.split(",") if isinstance(given, str) else given)]
+    if len(codes) != 2 or not all(codes):
+        raise Error(f"--languages takes a source and a target, such as en,it; got {given!r}.")
+    return codes
 
 
 def _entries(entries: Any) -> Sequence[Any]:
