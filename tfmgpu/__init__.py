@@ -9,7 +9,7 @@ from typing import Any
 
 from tfmgpu.version import __version__ as __version__
 
-_MODULES = ("data", "devices", "distribute", "models", "optimizers", "registry")
+_MODULES = ("cluster", "data", "devices", "distribute", "models", "optimizers", "registry")
 _HOMES = {
     "Error": "errors",
     "HParams": "hparams",

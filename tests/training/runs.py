@@ -2,6 +2,11 @@
 
 import random
 
+import keras
+import numpy as np
+
+from tfmgpu.training.folder import RunFolder
+
 WORDS = {"one": "uno", "two": "due", "three": "tre", "cat": "gatto", "dog": "cane", "city": "città"}
 TINY = (
     "hidden_size=32,filter_size=32,num_hidden_layers=1,num_heads=2,batch_size=128,"
@@ -39,3 +44,29 @@ def command(name, flags):
             [f"--{flag}", *map(str, value)] if isinstance(value, list) else [f"--{flag}={value}"]
         )
     return words
+
+
+def lines(run, split):
+    return [line for line in run.metrics if line["split"] == split]
+
+
+def assert_same_ending(first_dir, second_dir, tolerance=0):
+    one, other = (RunFolder(path).checkpoints.latest() for path in (first_dir, second_dir))
+    assert one.position.step == other.position.step
+    for group in ("model", "optimizer"):
+        for name, array in one.groups[group].items():
+            if array.dtype.kind == "f" or not tolerance:
+                np.testing.assert_allclose(other.groups[group][name], array, rtol=0, atol=tolerance)
+
+
+class AfterStep(keras.callbacks.Callback):
+    """Calls `action(model, step)` after each step."""
+
+    def __init__(self, action):
+        self.action, self.epoch = action, 0
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.epoch = epoch
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.action(self.model, self.epoch * self.params["steps"] + batch + 1)

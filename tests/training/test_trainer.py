@@ -1,3 +1,4 @@
+import errno
 import json
 import math
 import shutil
@@ -9,7 +10,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tfmgpu
-from tests.training.runs import TINY, toy_flags, write_corpus
+from tests.training.cheap_model import CHEAP
+from tests.training.runs import TINY, AfterStep, assert_same_ending, lines, toy_flags, write_corpus
 from tfmgpu.training.folder import RunFolder
 from tfmgpu.training.options import TrainOptions
 from tfmgpu.training.planning import trial_plan
@@ -24,11 +26,8 @@ STEPS = {
 
 
 class Recorder(keras.callbacks.Callback):
-    def __init__(self, after_step=lambda model, step: None):
-        self.epochs, self.after_step = [], after_step
-
-    def on_train_batch_end(self, batch, logs=None):
-        self.after_step(self.model, int(self.model.optimizer.iterations.numpy()))
+    def __init__(self):
+        self.epochs = []
 
     def on_epoch_end(self, epoch, logs=None):
         self.epochs.append((epoch, logs["val_loss"]))
@@ -50,18 +49,6 @@ def again(first, tmp_path):
     flags = first[0] | {"output_dir": tmp_path / "copy"}
     shutil.copytree(first[1].output_dir, flags["output_dir"])
     return flags
-
-
-def lines(run, split):
-    return [line for line in run.metrics if line["split"] == split]
-
-
-def assert_same_ending(first_dir, second_dir, tolerance=0):
-    one, other = (RunFolder(path).checkpoints.latest() for path in (first_dir, second_dir))
-    assert one.position.step == other.position.step
-    for group in ("model", "optimizer"):
-        for name, array in one.groups[group].items():
-            np.testing.assert_allclose(other.groups[group][name], array, rtol=0, atol=tolerance)
 
 
 def test_the_log_counts_what_the_dataset_holds(first):
@@ -92,7 +79,7 @@ def test_callbacks_and_tensorboard_see_each_evaluation(first):
 def test_an_interrupted_run_ends_as_an_undisturbed_one(first, tmp_path):
     flags, undisturbed, _ = first
     flags = flags | {"output_dir": tmp_path}
-    interrupt = Recorder(lambda model, step: step == 13 and signal.raise_signal(signal.SIGINT))
+    interrupt = AfterStep(lambda model, step: step == 13 and signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         tfmgpu.train(**flags, callbacks=[interrupt])
     assert RunFolder(tmp_path).checkpoints.steps() == [10, 13]
@@ -117,7 +104,7 @@ def test_the_best_weights_outlive_worse_ones_and_a_loss_that_is_not_finite(first
             table.assign(table * (-3.0 if step == 40 else math.nan))
 
     with pytest.raises(tfmgpu.Error, match="loss is nan at step 47.*step 45 is kept"):
-        tfmgpu.train(**again | {"train_steps": 60, "cpu_devices": 1}, callbacks=[Recorder(spoil)])
+        tfmgpu.train(**again | {"train_steps": 60, "cpu_devices": 1}, callbacks=[AfterStep(spoil)])
     assert RunFolder(again["output_dir"]).checkpoints.steps() == [30, 40, 45]
     for checkpoint, is_best in ((None, True), ("best", True), (30, True), ("latest", False)):
         weights = tfmgpu.load(again["output_dir"], checkpoint, devices=1).model.get_weights()
@@ -149,6 +136,19 @@ def test_a_change_that_would_spoil_the_run_is_refused_and_touches_nothing(again,
     with pytest.raises(tfmgpu.Error, match=message):
         tfmgpu.train(**again | changes)
     assert contents() == before
+
+
+def test_a_full_disk_loses_nothing_that_was_saved(tmp_path, monkeypatch):
+    def fill_up(file, **arrays):
+        file.write_bytes(b"PK half a checkpoint")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    flags = toy_flags(tmp_path, **CHEAP, train_steps=4, save_every=2)
+    full = AfterStep(lambda _, step: step == 3 and monkeypatch.setattr(np, "savez", fill_up))
+    with pytest.raises(tfmgpu.Error, match="No space left.*run the command again"):
+        tfmgpu.train(**flags, callbacks=[full])
+    assert [f.name for f in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-00000002.npz"]
+    assert tfmgpu.load(tmp_path / "run", "latest", devices=1).model.weights
 
 
 def test_a_folder_in_use_is_refused(again):
@@ -208,6 +208,7 @@ def test_generated_data_needs_no_corpus_and_gets_a_set_that_suits_it(first, capl
     assert plan.record.train_steps > plan.hparams.learning_rate_warmup_steps
 
 
+@pytest.mark.slow
 def test_a_global_batch_trains_alike_on_any_devices(tmp_path):
     plain = "layer_prepostprocess_dropout=0,attention_dropout=0,relu_dropout=0,optimizer=sgd"
     flags = toy_flags(tmp_path, train_steps=3, log_every=1, cpu_devices=1)
@@ -223,17 +224,16 @@ def test_a_global_batch_trains_alike_on_any_devices(tmp_path):
 
 def test_periodic_averaging_resumes_between_two_averagings(tmp_path):
     flags = toy_flags(tmp_path, cpu_devices=2, strategy="periodic", averaging_frequency=4)
-    flags |= {"model": "lstm_seq2seq", "hparams_set": None, "train_steps": 10}
-    flags["hparams"] = "hidden_size=8,num_hidden_layers=1,batch_size=64,precision=float32"
+    flags |= CHEAP | {"train_steps": 10}
     tfmgpu.train(**flags)
     parts = flags | {"output_dir": tmp_path / "parts"}
     stopped = tfmgpu.train(**parts, max_time="0.001s")
     assert stopped.metrics[-1]["step"] == 1
     tfmgpu.train(**parts)
-    # Without packing, a process's first step has a graph of its own, which rounds differently.
-    assert_same_ending(flags["output_dir"], parts["output_dir"], tolerance=1e-6)
+    assert_same_ending(flags["output_dir"], parts["output_dir"])
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_and_decodes_under_another_strategy(first, again):
     sentences = ["one dog city", "cat"]
     split = tfmgpu.load(again["output_dir"], devices=3, strategy="layer_split")

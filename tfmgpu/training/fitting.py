@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -14,6 +15,7 @@ from tfmgpu.training.plan import Plan
 
 _MARGIN = 0.1  # For fragmentation, evaluation, and batches that need more than the first.
 _RESOLUTION = 1.05
+_BATCHES_TO_SEE = 64
 # Of the estimate. A GPU may do better than it, and says when it is full. A host that is full
 # has its processes killed.
 _REACH_ON_GPU, _REACH_ON_CPU = 2.0, 0.25
@@ -51,6 +53,7 @@ def with_largest_batch(plan: Plan) -> Plan:
     most = max(1, int(min(by_memory, math.ceil(whole / plan.replicas) / (1 - _MARGIN))))
     log.info(f"Looking for the largest batch_size, up to {most:,} {unit}.")
     found = min(join_cluster().gather(largest(_step_tester(trial), most)))
+    gc.collect()  # Frees the spare model.
     if not found:
         raise Error(
             f"No batch_size fits in memory.\n{trial.estimate}\n"
@@ -91,12 +94,22 @@ def _step_tester(plan: Plan) -> Callable[[int], bool]:
             return False
         try:
             model.make_train_function(force=True)  # So that the shapes are fixed, as in training.
-            model.train_function(iter(batches))
+            for batch in _most_demanding(batches):
+                model.train_function(iter([batch]))
             tf.test.experimental.sync_devices()
         except tf.errors.ResourceExhaustedError:
             return False
-        finally:
-            gc.collect()
         return True
 
     return fits
+
+
+def _most_demanding(batches: tf.data.Dataset) -> list[Any]:
+    """Return one batch; or where shapes vary, the largest and the widest among the first."""
+    if all(spec.shape.is_fully_defined() for spec in tf.nest.flatten(batches.element_spec)):
+        return list(batches.take(1))
+    seen = [(batch, tf.nest.flatten(batch)) for batch in batches.take(_BATCHES_TO_SEE)]
+    return [
+        max(seen, key=lambda one: sum(math.prod(t.shape[axis:]) for t in one[1]))[0]
+        for axis in (0, 1)
+    ]

@@ -1,0 +1,56 @@
+"""What each of two workers runs for test_cluster.py: several trainings, in one process."""
+
+import json
+import signal
+import sys
+import time
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tfmgpu
+from tests.training import cheap_model  # noqa: F401
+from tests.training.runs import AfterStep, command
+from tfmgpu.cli import main
+from tfmgpu.cluster import find_cluster
+from tfmgpu.diagnose import examination
+
+folder, rank = Path(sys.argv[1]), find_cluster().rank
+flags = json.loads((folder / "flags.json").read_text())
+
+
+def train(name, *callbacks, **changes):
+    return tfmgpu.train(**flags | changes | {"output_dir": folder / name}, callbacks=callbacks)
+
+
+assert main(command("train", flags | {"output_dir": folder / "mirrored"})) == 0
+
+try:
+    train("refused", hparams=f"learning_rate_constant=0.{rank + 1}")
+except tfmgpu.Error as error:
+    print("Refused:", error)
+
+periodic = {"strategy": "periodic", "averaging_frequency": 4, "hparams": None, "train_steps": 11}
+train("calm", **periodic)
+try:
+    interrupt = AfterStep(lambda _, step: step == 5 and rank and signal.raise_signal(signal.SIGINT))
+    train("interrupted", interrupt, **periodic)
+except KeyboardInterrupt:
+    print("Interrupted.")
+print("Translation:", train("interrupted", **periodic).predict("one dog"))
+
+
+def slow_on_worker_1():
+    def wait(x):
+        with tf.control_dependencies([tf.numpy_function(lambda: time.sleep(0.3 * rank), [], [])]):
+            return tf.identity(x)
+
+    model = keras.Sequential([keras.layers.Lambda(wait, output_shape=(1,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return model
+
+
+examination._STEP_SECONDS = 0
+print("Bottleneck:", tfmgpu.doctor(slow_on_worker_1, *np.ones((2, 64, 1)), 8).bottleneck)

@@ -1,0 +1,68 @@
+"""The trainer on two workers."""
+
+import json
+import shutil
+
+import pytest
+
+import tfmgpu
+from tests.cluster.workers import python, run_workers
+from tests.training.cheap_model import CHEAP
+from tests.training.runs import assert_same_ending, lines, toy_flags
+from tfmgpu.training.folder import RunFolder
+from tfmgpu.training.metrics import read_metrics
+
+# Some batches have an odd number of rows, and the dev set ends in one that leaves a worker none.
+PLAIN = "dropout=0,optimizer=sgd,learning_rate_constant=0.5,global_batch_size=36"
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """The job's folder, its flags, and what each worker printed."""
+    folder = tmp_path_factory.mktemp("cluster")
+    flags = toy_flags(folder, **CHEAP, train_steps=6, log_every=3, eval_every=6)
+    flags = {k: v for k, v in (flags | {"hparams": PLAIN}).items() if v is not None}
+    (folder / "flags.json").write_text(json.dumps(flags, default=str))
+    results = run_workers(python("tests.training.cluster_job", folder))
+    assert [result.status for result in results] == [0, 0], "\n".join(r.output for r in results)
+    return folder, flags, [result.output for result in results]
+
+
+def test_two_workers_give_one_devices_losses_and_weights_and_one_device_goes_on(job, tmp_path):
+    folder, flags, _ = job
+    alone = tfmgpu.train(**flags | {"output_dir": tmp_path / "alone", "train_steps": 9})
+    together = tfmgpu.train(
+        **flags
+        | {"train_steps": 9, "output_dir": shutil.copytree(folder / "mirrored", tmp_path / "on")}
+    )
+    assert [line["devices"] for line in lines(together, "train")] == [2, 2, 1]
+    for found, expected in zip(together.metrics, alone.metrics, strict=True):
+        for name in expected.keys() - {"split", "wall_s", "devices"}:
+            assert found[name] == pytest.approx(expected[name], rel=1e-5), name
+    assert_same_ending(alone.output_dir, together.output_dir, tolerance=1e-6)
+
+
+def test_the_chief_alone_speaks_and_the_data_is_made_once(job):
+    chief, other = job[2]
+    assert "2 (CPU:0 on each of 2 workers), mirrored" in chief and "is at step 6" in chief
+    assert "dev loss" not in other and "is at step" not in other
+    assert "Translation:" in chief and "Translation:" in other
+
+
+def test_workers_that_disagree_are_refused_before_anything_is_trained(job):
+    for output in job[2]:
+        assert "learning_rate_constant: 0.1 on worker 0, 0.2 on worker 1" in output
+    assert not RunFolder(job[0] / "refused").has_begun()
+
+
+def test_a_signal_to_one_worker_saves_between_averagings_and_the_rest_is_exact(job):
+    folder, _, outputs = job
+    assert all("Interrupted." in output for output in outputs)
+    assert "Resuming from step 6" in outputs[0]
+    assert_same_ending(folder / "calm", folder / "interrupted")
+    calm, resumed = (read_metrics(folder / n / "metrics.jsonl") for n in ("calm", "interrupted"))
+    assert [line | {"wall_s": 0} for line in resumed] == [line | {"wall_s": 0} for line in calm]
+
+
+def test_the_doctor_finds_a_slowed_worker(job):
+    assert all("Bottleneck: straggler" in output for output in job[2])

@@ -1,0 +1,95 @@
+import json
+import os
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import pytest
+
+import tfmgpu
+from tfmgpu.cli import main
+from tfmgpu.training.folder import RunFolder
+
+HOSTILE = '<script>document.title="ran"</script><img src=x> $\\frac{$ &amp; 犬'
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts, self.links = [], [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name.endswith(("src", "href"))]
+
+    def handle_data(self, text):
+        self.texts.append(text.strip())
+
+
+@pytest.fixture
+def hostile(translator, tmp_path):
+    """A run in which every text that comes from the user is markup."""
+    run = shutil.copytree(translator, tmp_path / "_<b>$x^$")
+    RunFolder(run).write_samples(
+        200,
+        {
+            "translations": [dict.fromkeys(("source", "output", "reference"), HOSTILE)],
+            "forecasts": [
+                {
+                    "target": HOSTILE[-45:],
+                    "x": ["2024-01-01T00:00:00-05:00", "2024-01-02", "2024-01-03"],
+                    "truth": [1.0, None, 2.0],
+                    "forecast": [1.5, 1.5, 1.5],
+                }
+            ],
+            "classes": [HOSTILE, "plain"],
+            "confusion": [[3, 1], [0, 0]],
+        },
+    )
+    return run
+
+
+def test_training_ends_with_a_page_of_its_own_figures(translator):
+    page = Page((translator / "report.html").read_text())
+    lines = [json.loads(line) for line in (translator / "metrics.jsonl").read_text().splitlines()]
+    best = min(line["loss"] for line in lines if line["split"] == "dev")
+    assert any(text.startswith(f"loss {best:.4g}, BLEU") for text in page.texts)
+    assert page.tags.count("svg") == 4
+    first_source = (translator.parent / "dev.en").read_text().splitlines()[0]
+    assert {first_source, "CPU:0", "hidden_size", "Tokens per second, by the clock"} <= {
+        *page.texts
+    }
+
+
+def test_the_profile_holds_the_steps(translator):
+    (trace,) = translator.glob("tensorboard/train/plugins/profile/*/*.xplane.pb")
+    assert b"step_num" in trace.read_bytes()
+
+
+def test_runs_are_compared_and_users_text_stays_text(translator, hostile, tmp_path):
+    plain, file = shutil.copytree(translator, tmp_path / "plain"), tmp_path / "both.html"
+    assert main(["report", "--output_dir", str(hostile), str(plain), f"--to_file={file}"]) == 0
+    page = Page(file.read_text())
+    assert {"Dev loss against tokens", "Dev loss against seconds", "75%"} <= {*page.texts}
+    assert page.texts.count(HOSTILE) == 5 and HOSTILE[-45:].strip() in page.texts
+    assert page.texts.count(hostile.name) == 3 + 5  # In the tables' heads, and in each legend.
+    assert not {"script", "img", "b", "link"} & {*page.tags}
+    assert all(link.startswith("#") for link in page.links)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_a_browser_draws_the_page_and_runs_nothing(hostile, tmp_path):
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync dump-dom" + " no-sandbox" * (not os.geteuid())
+    command = ["chromium", *(f"--{flag}" for flag in flags.split())]
+    command += [f"--user-data-dir={tmp_path / 'profile'}", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    command.append(tfmgpu.report(hostile).as_uri())
+    page = Page(subprocess.run(command, capture_output=True, text=True, timeout=120).stdout)
+    assert page.tags.count("svg") == 5 and page.texts.count(HOSTILE) == 5
+    assert not {"script", "img"} & {*page.tags} and "ran" not in page.texts
+
+
+def test_a_page_never_replaces_another_kind_of_file(translator):
+    with pytest.raises(tfmgpu.Error, match="ends in .html"):
+        tfmgpu.report(translator, to_file=translator / "run.json")

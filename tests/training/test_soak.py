@@ -1,0 +1,35 @@
+"""kill -9 at random moments, through the soak command."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SOAK = Path(__file__).parents[2] / "benchmarks" / "soak.py"
+PERIODIC = ["--cpu_devices=2", "--averaging_frequency=5"]
+STRATEGIES = [["--cpu_devices=2"], PERIODIC, ["--cpu_devices=2", "--strategy=layer_split"]]
+LSTM = ["--model=lstm_seq2seq", "--hparams=hidden_size=8,num_hidden_layers=1,batch_size=64"]
+
+
+def soak(*flags):
+    command = [sys.executable, SOAK, "--kills=2", "--steps=50", *flags]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "Kill 2" in done.stdout, done.stdout + done.stderr
+    assert "equal, bit for bit" in done.stdout
+
+
+def test_a_killed_run_ends_as_an_undisturbed_one():
+    soak("--job=forecast", "--cpu_devices=1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=" ".join)
+@pytest.mark.parametrize("job", ["translate", "forecast", "classify_images"])
+def test_every_kind_of_problem_under_every_strategy(job, strategy):
+    soak(f"--job={job}", *strategy)
+
+
+@pytest.mark.slow
+def test_batches_of_many_shapes():
+    soak("--job=translate", *LSTM, *PERIODIC)
