@@ -20,7 +20,7 @@ def skipped(dates: pd.Index) -> pd.Index:
         return dates[:0]
     grid = pd.date_range(dates[0], dates[-1], freq=_offset(step), unit=dates.unit)
     present = pd.Series(grid.isin(dates))
-    rarest = min(present.groupby(part).mean().min() for part in (grid.weekday, grid.hour))
+    rarest = min(present.groupby(part).mean().min() for part in (grid.day_of_week, grid.hour))
     return grid[~present] if present.sum() == len(dates) and rarest >= _OPEN else dates[:0]
 
 
@@ -83,7 +83,7 @@ def _opening_times(dates: pd.DatetimeIndex, step: pd.Timedelta) -> list[pd.Timed
 def _open_weekdays(dates: pd.DatetimeIndex) -> pd.Series:
     days = dates.normalize().unique()[-100:]
     grid = pd.date_range(days[0], days[-1], unit=days.unit)
-    shares = pd.Series(grid.isin(days)).groupby(grid.weekday).mean()
+    shares = pd.Series(grid.isin(days)).groupby(grid.day_of_week).mean()
     return (shares >= _OPEN * shares.max()).reindex(range(7), fill_value=True)
 
 

@@ -1,5 +1,6 @@
 """A trained forecaster."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -147,9 +148,10 @@ class SeriesRun(Run):
         try:
             return sources.load(inputs, trained | given)
         except Error:
-            if trained.keys() <= least.keys():
-                raise
-            return sources.load(inputs, least)
+            if trained.keys() - least.keys():
+                with contextlib.suppress(Error):
+                    return sources.load(inputs, least)
+            raise
 
     def _last_window(self, series: Series) -> np.ndarray:
         values, known = self._scaler.encode(series)
