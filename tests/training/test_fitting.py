@@ -17,7 +17,7 @@ def test_the_search_comes_within_five_percent_in_few_tries():
     for _ in range(500):
         limit, most, tries = rng.randint(0, 10 ** rng.randint(1, 6)), rng.randint(1, 10**5), []
         found = largest(lambda size: tries.append(size) or size <= limit, most)  # noqa: B023
-        assert min(limit, most) / 1.05 <= found <= min(limit, most) and len(tries) <= 22
+        assert min(limit, most) / 1.05 <= found <= min(limit, most) and len(tries) <= 14
 
 
 def test_the_batch_fills_a_device_but_for_a_margin_and_is_kept(tmp_path, caplog):

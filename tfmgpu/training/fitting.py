@@ -67,11 +67,11 @@ def with_largest_batch(plan: Plan) -> Plan:
 
 def largest(fits: Callable[[int], bool], most: int) -> int:
     """Return nearly the largest size up to `most` that fits, or 0 if none does."""
-    low, high = most, most
-    while low and not fits(low):
-        low, high = low // 2, low
+    low, high, fall = most, most, 2
+    while low and not fits(low):  # Each try compiles a step, so the falls grow quickly.
+        low, high, fall = max(low // fall, int(low > 1)), low, fall**2
     while low and high > max(low + 1, low * _RESOLUTION):
-        middle = (low + high) // 2
+        middle = max(math.isqrt(low * high), low + 1)
         low, high = (middle, high) if fits(middle) else (low, middle)
     return low
 
@@ -93,7 +93,8 @@ def _step_tester(plan: Plan) -> Callable[[int], bool]:
         except Error:  # Too small for any example.
             return False
         try:
-            model.make_train_function(force=True)  # So that the shapes are fixed, as in training.
+            # A new function keeps fixed shapes fixed, as they are in training.
+            model.make_train_function(force=not model.step_hints.varying_shapes)
             for batch in _most_demanding(batches):
                 model.train_function(iter([batch]))
             tf.test.experimental.sync_devices()
