@@ -18,7 +18,9 @@ class Curve(NamedTuple):
     colour: int = 0
 
 
-def line_chart(title: str, x_label: str, curves: Sequence[Curve], width: float = 5.6) -> str:
+def line_chart(
+    title: str, x_label: str, curves: Sequence[Curve], width: float = 5.6, from_zero: bool = False
+) -> str:
     """Return an `<svg>` of the curves that have points, or "" if none has."""
     curves = [curve for curve in curves if len(curve.x)]
     if not curves:
@@ -47,6 +49,8 @@ def line_chart(title: str, x_label: str, curves: Sequence[Curve], width: float =
             axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
         else:
             axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+        if from_zero:
+            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         axes.set_title(_printable(title), loc="left", fontweight="bold")
         axes.set_xlabel(x_label)
         axes.grid(alpha=0.25)

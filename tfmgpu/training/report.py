@@ -125,7 +125,9 @@ def _curves(run: _Logged) -> Iterator[str]:
     if run.score:
         yield line_chart(f"Dev {_SCORES[run.score]}", "step", [curve("", run.dev, run.score, 1)])
     speed = Curve("", run.along("step", run.train), run.speeds())
-    yield line_chart(f"{run.unit.capitalize()} per second, by the clock", "step", [speed])
+    yield line_chart(
+        f"{run.unit.capitalize()} per second, by the clock", "step", [speed], from_zero=True
+    )
     yield line_chart("Learning rate", "step", [curve("", run.train, "learning_rate")])
 
 
@@ -140,7 +142,9 @@ def _compared_curves(runs: list[_Logged]) -> Iterator[str]:
             ]
             yield line_chart(f"{title} against {label}", label, curves)
     speeds = [Curve(r.name, r.along("wall_s", r.train), r.speeds(), n) for n, r in enumerate(runs)]
-    yield line_chart(f"{unit.capitalize()} per second, by the clock", "seconds", speeds)
+    yield line_chart(
+        f"{unit.capitalize()} per second, by the clock", "seconds", speeds, from_zero=True
+    )
 
 
 def _samples(run: _Logged, whose: str) -> Iterator[str]:
