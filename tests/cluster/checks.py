@@ -174,7 +174,7 @@ def each_worker_reads_its_own_input_of_any_length(folder, patch):
     assert_close(model.get_weights(), reference.get_weights())
 
 
-@check
+@slow_check
 def shuffling_is_common_and_other_input_is_noticed(folder, patch):
     team, warnings, (x, y) = join_cluster(), [], regression(20)
     patch.setattr(logging.getLogger("tfmgpu"), "warning", warnings.append)
@@ -233,7 +233,7 @@ def periodic_equals_averaged_stock_models(folder, patch):
     assert_same_everywhere([history, model.get_weights()])
 
 
-@check
+@slow_check
 def checkpoints_hold_the_average_and_the_chief_writes_them(folder, patch):
     team = join_cluster()
     options = {"save_weights_only": True}
@@ -296,7 +296,7 @@ def resuming_between_two_averagings(folder, patch):
     assert_close(alone.get_weights(), mean)
 
 
-@check
+@slow_check
 def auto_on_a_slow_link_sends_16_bits_and_no_gradients(folder, patch):
     patch.setattr(timing, "measure", lambda *_: lambda size: 60.0)
     strategy = periodic("auto", gradient_dtype="float16", average_optimizer_state=False)

@@ -105,7 +105,7 @@ class PeriodicStep(TrainStep):
             whole = exchange + frequency.time_exchange(
                 self.strategy._exchange, others, compress=False
             )
-        chosen = frequency.choose_frequency(step, exchange, whole / self._accumulation)
+        chosen = self.strategy._choose_frequency(step, exchange, whole / self._accumulation)
         self.strategy._settle(averaging, chosen)
         log.info(frequency.announcement(chosen, step, exchange, whole))
         return logs
@@ -191,6 +191,11 @@ class PeriodicAveragingStrategy(MirroredStrategy):
             fixed = None if self._is_auto else int(self.averaging_frequency)
             vars(model)[_ATTRIBUTE] = self._averaging_class(model, self, fixed)
         return vars(model)[_ATTRIBUTE]
+
+    @staticmethod
+    def _choose_frequency(step: float, exchange: float, averaging: float) -> int:
+        """Return what "auto" makes of these times. The trainer fits it to its cadence."""
+        return frequency.choose_frequency(step, exchange, averaging)
 
     def _settle(self, averaging: Averaging, chosen: int) -> None:
         """Keep a measured or a saved frequency, unless the user has named one."""

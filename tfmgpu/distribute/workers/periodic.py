@@ -41,7 +41,7 @@ class PeriodicStep(steps.TrainStep, periodic.PeriodicStep):
         if len(self._step_seconds) < frequency.TIMED_RUNS or between_updates:
             return logs
         step = max(self.strategy.team.gather(min(self._step_seconds), "choose a frequency"))
-        chosen = frequency.choose_frequency(step, exchange, whole / self._accumulation)
+        chosen = self.strategy._choose_frequency(step, exchange, whole / self._accumulation)
         chosen = max(chosen, 2) if local else chosen  # The workers have parted already.
         self.strategy._settle(averaging, chosen)
         if self.strategy.team.is_chief:
