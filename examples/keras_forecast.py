@@ -17,7 +17,7 @@ from keras import layers
 
 import tfmgpu
 
-WINDOW, EPOCHS = 20, 8
+WINDOW, EPOCHS = 20, 5
 
 if not tf.config.list_physical_devices("GPU"):
     tfmgpu.configure_devices(cpu_devices=2)

@@ -113,7 +113,8 @@ def test_counters_and_text_are_handled_and_mentioned(tmp_path, caplog):
         wind=["NE", "cv"] * 45 + ["SE"] * 10,
         note=[f"note {n}" for n in range(100)],
         ticker="AAPL",
-        gas=np.where(np.arange(100) % 9, rng.normal(size=100), -200),
+        gas=rng.normal(size=100),
+        rare=np.where(np.arange(100) % 9, np.nan, rng.normal(size=100)),
     )
     table.index = pd.date_range("2024-01-01", periods=100)
     problem = generated(tmp_path, table, target="Y", window=2)
@@ -121,7 +122,7 @@ def test_counters_and_text_are_handled_and_mentioned(tmp_path, caplog):
     x = windows(problem, tmp_path, "eval")[0]
     assert x[0, :, 1:3].tolist() == [[1, 0], [0, 1]] and not x[-1, :, 1:3].any()
     assert problem.spec(tmp_path).num_inputs == x.shape[-1] == 4
-    for words in ("'No': a row counter", "'note': text", "'ticker'", "--missing_value=-200"):
+    for words in ("'No': a row counter", "'note': text", "'ticker'", "'rare': mostly gaps"):
         assert words in caplog.text
 
 

@@ -55,7 +55,7 @@ def flags_for(folder, **changes):
 def run(tmp_path_factory):
     """A run that has been moved, and whose file is gone."""
     folder = tmp_path_factory.mktemp("forecast")
-    assert main(command("train", flags_for(folder))) == 0
+    assert main(command("train", flags_for(folder, cpu_devices=1))) == 0
     moved = shutil.move(folder / "run", tmp_path_factory.mktemp("elsewhere") / "run")
     shutil.rmtree(folder)
     return tfmgpu.load(moved, devices=1)
@@ -174,7 +174,7 @@ def test_the_reports_samples_are_the_first_dev_rows(run):
 def test_only_a_clear_gain_counts_as_better(noise, gain, words):
     y = np.ones((200, 1, 1))
     squared = 1 - gain + noise * np.repeat([0.5, -0.5] * 5, 20)[:, None, None]
-    scores = series_scores.score([(0 * y, y, y, y - np.sqrt(squared))], ["y"], np.ones(1))
+    scores = series_scores.score([(0 * y, y, y, y - np.sqrt(squared))], ["y"], np.ones(1), 1)
     assert re.search(words, series_scores.verdict(scores))
 
 
@@ -226,6 +226,7 @@ def test_on_a_random_walk_the_defaults_match_the_naive_forecast_and_say_so(tmp_p
     assert list(run.predict().index) == [1000, 1001]
 
 
+@pytest.mark.slow
 def test_a_users_model_trains_and_is_fine_tuned_on_its_first_scales(tmp_path):
     flags = flags_for(tmp_path, model="test_dense", hparams=None, train_steps=2, cpu_devices=1)
     first = tfmgpu.train(**flags)

@@ -43,7 +43,7 @@ class Column:
         if self.name not in series.frame:
             raise Error(
                 f"{series.name} has no column {self.name!r}, which the model reads. Add it, or "
-                "train with --features that leave it out."
+                "give that name to the column that holds those values."
             )
         values = series.frame[self.name].ffill()
         if self.categories:

@@ -38,7 +38,6 @@ def choose_columns(
         others = [name for name in _names("--features", features, training) if name not in targets]
     given = {column.name: column for column in inherited.columns} if inherited else {}
     values = {name: _pooled(name, training, name in targets) for name in targets + others}
-    _mention_markers(values)
     columns = [given.get(name) or _fit(name, column) for name, column in values.items()]
     return Scaler(columns[: len(targets)], columns[len(targets) :])
 
@@ -143,19 +142,3 @@ def _fit(name: str, values: pd.Series) -> Column:
     if column.categories:
         log.info(f"The text in {name!r} is read as the categories {listed(column.categories)}.")
     return column
-
-
-def _mention_markers(columns: dict[str, pd.Series]) -> None:
-    """Point at a number such as -200 or 9999 that recurs far from all the others."""
-    suspects: dict[float, list[str]] = {}
-    for name, values in columns.items():
-        for extreme in () if is_text(values) else (values.min(), values.max()):
-            rest = values[values != extreme].dropna()
-            recurs = values.count() - len(rest) >= 3 and rest.nunique() >= 10
-            if recurs and abs(extreme) >= 99 and (rest - extreme).abs().min() > 3 * rest.std():
-                suspects.setdefault(extreme, []).append(name)
-    for value, names in suspects.items():
-        log.warning(
-            f"The value {value:g} recurs in {listed(names)}, far from all others. "
-            f"If it marks a gap, give --missing_value={value:g}."
-        )

@@ -185,7 +185,8 @@ class SeriesRun(Run):
     def _scores(self, batches: tf.data.Dataset) -> dict[str, Any]:
         scales = self._scaler.target_scales
         units = np.ones_like(scales) if self._record.assets["standardized_scores"] else scales
-        return series_scores.score(self._results(batches), self._scaler.target_names, units)
+        results, names = self._results(batches), self._scaler.target_names
+        return series_scores.score(results, names, units, self.spec.horizon)
 
 
 RUN = SeriesRun

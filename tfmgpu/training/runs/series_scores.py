@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-_PERIODS = 20
+_FEWEST_PERIODS, _MOST_PERIODS = 3, 20
 _LEAST_GAIN = 0.01
-_STANDARD_ERRORS = 2.0
 
 
 def score(
-    results: Iterable[Sequence[np.ndarray]], names: Sequence[str], units: np.ndarray
+    results: Iterable[Sequence[np.ndarray]], names: Sequence[str], units: np.ndarray, horizon: int
 ) -> dict[str, Any]:
     """Return the scores over all targets, and under "targets" those of each.
 
@@ -19,10 +18,15 @@ def score(
         results: `(x, y, sample_weight, forecast)` for the windows in the order of time.
         names: The targets.
         units: For each target, what its standardised errors are multiplied by.
+        horizon: The rows that a window predicts.
     """
-    sums = np.concatenate([_sums(*result, units) for result in results], axis=1)
-    each = {name: _summarise(sums[..., n]) for n, name in enumerate(names) if sums[0, :, n].any()}
-    return {**_summarise(sums.sum(axis=-1)), "examples": sums.shape[1], "targets": each}
+    sums = np.concatenate([_sums(result, units) for result in results], axis=1)
+    each = {
+        name: _summarise(sums[..., n], horizon)
+        for n, name in enumerate(names)
+        if sums[0, :, n].any()
+    }
+    return {**_summarise(sums.sum(axis=-1), horizon), "examples": sums.shape[1], "targets": each}
 
 
 def verdict(scores: dict[str, Any]) -> str:
@@ -41,30 +45,30 @@ def verdict(scores: dict[str, Any]) -> str:
     )
 
 
-def _sums(
-    x: np.ndarray, y: np.ndarray, weights: np.ndarray, forecast: np.ndarray, units: np.ndarray
-) -> np.ndarray:
+def _sums(result: Sequence[np.ndarray], units: np.ndarray) -> np.ndarray:
     """Return the count and the four errors, each [windows, targets] and summed over the horizon."""
+    x, y, weights, forecast = result
     error, naive = ((guess - y) * units for guess in (forecast, x[:, -1:, : y.shape[-1]]))
     terms = np.stack([np.ones_like(error), error**2, abs(error), naive**2, abs(naive)])
     return (terms * weights).sum(axis=2)
 
 
-def _summarise(sums: np.ndarray) -> dict[str, Any]:
+def _summarise(sums: np.ndarray, horizon: int) -> dict[str, Any]:
     count, squared, _, naive_squared, _ = sums
     means = map(float, sums[1:].sum(axis=1) / count.sum())
     scores = dict(zip(("mse", "mae", "baseline_mse", "baseline_mae"), means, strict=True))
     is_lower = scores["mse"] < (1 - _LEAST_GAIN) * scores["baseline_mse"]
-    return scores | {"beats_baseline": is_lower and _is_steady(squared, naive_squared)}
+    return scores | {"beats_baseline": is_lower and _is_steady(naive_squared - squared, horizon)}
 
 
-def _is_steady(squared: np.ndarray, naive_squared: np.ndarray) -> bool:
-    """Say whether the gain stands out from its spread over time.
+def _is_steady(gains: np.ndarray, horizon: int) -> bool:
+    """Say whether the windows' mean gain stands out from its spread over time.
 
-    Neighbouring windows overlap and err alike, so whole periods are compared.
+    Neighbouring windows overlap and err alike, so periods of several horizons are compared.
     """
-    periods = np.array_split(naive_squared - squared, min(_PERIODS, len(squared)))
-    gains = np.array([period.mean() for period in periods])
-    if len(gains) < 2:
+    periods = min(max(len(gains) // (2 * horizon), _FEWEST_PERIODS), _MOST_PERIODS, len(gains))
+    if periods < 2:
         return False
-    return bool(gains.mean() > _STANDARD_ERRORS * gains.std(ddof=1) / np.sqrt(len(gains)))
+    means = np.array([period.mean() for period in np.array_split(gains, periods)])
+    threshold = 2 + 4 / (periods - 1)  # Near Student's t at 97.5%.
+    return bool(means.mean() > threshold * means.std(ddof=1) / np.sqrt(periods))
