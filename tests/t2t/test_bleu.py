@@ -55,7 +55,7 @@ def reference(tmp_path, monkeypatch):
 
 
 def test_the_command_prints_tensor2tensors_figure_and_lines(reference, tmp_path, capsys):
-    (tmp_path / "lower").write_bytes(b"\xef\xbb\xbfthe cat is on the mat.\r\n")
+    (tmp_path / "lower").write_bytes(b"\xef\xbb\xbfthe cat is on the mat.\r\n \r\n")
     (tmp_path / "upper").write_text("The cat sat on the mat.")
     assert commands.bleu(["--translation=lower", reference]) == 0
     assert capsys.readouterr().out == "BLEU_uncased =  48.89\nBLEU_cased =  48.89\n"

@@ -273,6 +273,17 @@ def test_both_examples_make_the_same_problem_and_set(datagen):
     assert str(EXAMPLES) not in sys.path
 
 
+def test_the_trainer_can_just_generate_and_datagen_takes_a_seed(user_folder):
+    problem = "--problem=algorithmic_reverse_binary40_test"
+    only = ["--generate_data", "--train_steps=0", "--output_dir=run"]
+    assert commands.trainer([problem, "--data_dir=a", "--tmp_dir=tmp", *only]) == 0
+    for folder, seed in (("b", 429459), ("c", 1)):
+        flags = [f"--data_dir={folder}", "--tmp_dir=tmp", f"--random_seed={seed}"]
+        assert commands.datagen([problem, *flags]) == 0
+    a, b, c = (next(Path(folder).glob("*-train-*")).read_bytes() for folder in "abc")
+    assert a == b != c and not Path("run").exists()
+
+
 def test_datagen_chooses_problems_by_prefix_and_list(capsys, caplog):
     choice = "--problem=algorithmic_i*,text2text_tmpdir", "--exclude_problems=binary,wmt"
     assert commands.datagen([*choice, "--only_list"]) == 0

@@ -116,10 +116,12 @@ def test_steps_are_a_total_and_the_runs_hparams_come_before_the_sets(caplog):
 
 
 @pytest.mark.slow
-def test_a_warm_start_takes_the_step_that_it_names():
+def test_a_warm_start_takes_the_step_that_it_names_and_a_plateau_stops_it():
     still = f"{TINY},learning_rate_constant=0"
-    start = ["--warm_start_from=run/model.ckpt-1", "--output_dir=new", "--schedule=test"]
-    assert commands.trainer([USR_DIR, *TASK, *RUN, still, *start, "--data_dir=data", ONE]) == 0
+    start = ["--warm_start_from=run/model.ckpt-1", "--output_dir=new", "--train_steps=50"]
+    stop = ["--local_eval_frequency=1", "--eval_early_stopping_steps=2"]
+    assert commands.trainer([USR_DIR, *TASK, *RUN, still, *start, *stop, ONE]) == 0
+    assert RunFolder("new").checkpoints.steps()[-1] == 3
     np.testing.assert_array_equal(weights("new", 1), weights("run", 1))
 
 
@@ -146,6 +148,14 @@ def test_all_ways_to_decode_agree_and_follow_an_average(monkeypatch, capsys, cap
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed)))
     assert commands.decoder([*RUN, SHORT, "--decode_interactive", ONE]) == 0
     assert capsys.readouterr().out.splitlines() == expected
+
+
+@pytest.mark.slow
+def test_a_shard_with_its_own_delimiter():
+    Path("in001").write_text("one\ncat|dog|")
+    files = ["--decode_from_file=in", "--decode_to_file=out", "--decode_shards=2", "--worker_id=1"]
+    assert commands.decoder([*RUN, *files, f"{SHORT},delimiter=|", ONE]) == 0
+    assert Path("out001").read_text().count("|") == 2
 
 
 @pytest.mark.slow

@@ -103,5 +103,6 @@ def _lacking(name: str, neighbours: list[str]) -> NotProvided:
     elif neighbours:
         advice = str(unknown_name("name", last, neighbours))
     else:
-        advice = f"Remove the import if it is unused. Provided are: {', '.join(_MODULES)}."
+        advice = f"Provided are: {', '.join(_MODULES)}."
+    advice += "" if neighbours else " Remove the import if it is unused."
     return NotProvided(f"tfmgpu does not provide {_ROOT}.{name}. {advice}")

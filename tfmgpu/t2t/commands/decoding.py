@@ -140,8 +140,10 @@ def _converse(run: Any, settings: Settings, encoding: str | None) -> None:
 
 
 def _score(flags: Flags) -> None:
-    pairs = []
-    for number, line in enumerate(read_lines(flags.score_file, flags.given.get("encoding")), 1):
+    lines, pairs = list(read_lines(flags.score_file, flags.given.get("encoding"))), []
+    while lines and not lines[-1].strip(" "):
+        lines.pop()
+    for number, line in enumerate(lines, 1):
         if line.count("\t") != 1:
             raise Error(
                 f"Line {number:,} of {flags.score_file} needs exactly one tab, between the source "

@@ -1,6 +1,7 @@
 """Reads a command line as absl does, with tensor2tensor's flags and ours side by side."""
 
 import dataclasses
+import importlib
 import re
 import sys
 import textwrap
@@ -71,6 +72,7 @@ class Flags:
             setattr(absl.FLAGS, name, getattr(self, name))
         if self.usr_dir:
             provide_import_names()
+            importlib.import_module("tensor2tensor")  # It brings tf.flags and its like back.
             registry.import_usr_dir(self.usr_dir)
         return output
 

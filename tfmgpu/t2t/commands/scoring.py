@@ -69,13 +69,14 @@ def _scores(flags: Flags, path: files.PathLike) -> dict[str, float]:
     translations, references = (
         list(read_lines(p, flags.encoding)) for p in (path, flags.reference)
     )
-    if len(translations) != len(references) or not references:
+    count = min(len(translations), len(references))
+    if not count or "".join(translations[count:] + references[count:]).strip():
         raise Error(
             f"{path} has {len(translations):,} lines, and {flags.reference} has "
             f"{len(references):,}. Give files with one line for each sentence."
         )
     return {
-        f"BLEU_{variant}": bleu(translations, references, variant == "cased")
+        f"BLEU_{variant}": bleu(translations[:count], references[:count], variant == "cased")
         for variant in _VARIANTS[flags.bleu_variant]
     }
 

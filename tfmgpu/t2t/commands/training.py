@@ -15,10 +15,11 @@ from tfmgpu.hparams import HParams
 from tfmgpu.log import log
 from tfmgpu.t2t.commands import decoding, runs, tables
 from tfmgpu.t2t.commands.parsing import Command, Flags
-from tfmgpu.training.options import CorpusOptions, TrainOptions
+from tfmgpu.training.options import CorpusOptions, DataOptions, TrainOptions
 
 _TRAINING = ("continuous_train_and_eval", "train_and_evaluate", "local_run", "train", "test")
 _SCHEDULES = (*_TRAINING, "train_eval_and_decode", "evaluate", "continuous_eval", "decode")
+_INPUT_FLAGS = ("decode_from_file", "decode_from_dataset", "decode_interactive", "score_file")
 # tensor2tensor's metric, ours, and how many times larger ours is.
 _METRICS = {"loss": ("loss", 1), "accuracy": ("accuracy", 1), "approx_bleu_score": ("bleu", 100)}
 
@@ -34,14 +35,13 @@ def follow_schedule(flags: Flags) -> None:
     if not flags.output_dir:
         raise Error("--output_dir is missing. Name a folder for the run.")
     decoding.settings_of(flags)  # A mistake in them must not wait for the end of training.
-    decodes = "decode" in flags.schedule or any(
-        getattr(flags, f"decode_{source}")
-        for source in ("from_file", "from_dataset", "interactive")
-    )
+    decodes = "decode" in flags.schedule or any(getattr(flags, name) for name in _INPUT_FLAGS)
     if flags.schedule == "continuous_eval":
         _evaluate_continuously(flags, output)
     elif flags.schedule not in ("evaluate", "decode") and flags.train_steps:
         _train(flags, output)
+    elif flags.generate_data and not (flags.train_steps or decodes):
+        _only_generate(flags, output)
     elif flags.schedule == "evaluate" or not decodes:
         _evaluate(flags, runs.open_run(flags), output)
     if decodes and not flags.given.get("dry_run"):  # In 2017, the trainer was the decoder too.
@@ -84,6 +84,12 @@ def _train(flags: Flags, output: Output) -> None:
             output.show_once(
                 train_in_folder(options, _early_stopping(flags, options)), text.training
             )
+
+
+def _only_generate(flags: Flags, output: Output) -> None:
+    places = {"data_dir": flags.data_dir, "tmp_dir": flags.tmp_dir}
+    options = flags.options(DataOptions, problem=runs.problem_name(flags), **places)
+    commands.datagen(options=options, output=output)
 
 
 def _describes_data(flags: Flags) -> bool:

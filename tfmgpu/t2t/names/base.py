@@ -60,7 +60,9 @@ class Problem(data.Text2TextProblem):
 
     def feature_encoders(self, data_dir: PathLike) -> dict[str, Any]:
         defaults = SimpleNamespace(vocab_size={}, modality={}, input_modality={})
-        self.hparams(defaults, registry.hparams("basic"))
+        model_hparams = registry.hparams("basic")
+        model_hparams.data_dir = str(data_dir)
+        self.hparams(defaults, model_hparams)
         # In 2017, a modality was a pair of its name and its size.
         older = defaults.input_modality | {"targets": getattr(defaults, "target_modality", None)}
         sizes = {side: pair[1] for side, pair in older.items() if pair} | defaults.vocab_size
