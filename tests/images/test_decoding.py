@@ -52,7 +52,7 @@ def test_sixteen_bits_are_scaled_not_clipped(name, dtype, tmp_path):
 
 
 def test_what_is_transparent_is_white(tmp_path):
-    hidden = (COLOUR == COLOUR[0, 0]).all(-1)
+    hidden = (COLOUR[0, 0] == COLOUR).all(-1)
     Image.fromarray(np.dstack([COLOUR, ~hidden * np.uint8(255)])).save(tmp_path / "alpha.png")
     palette = Image.fromarray(COLOUR).convert("P")
     palette.save(tmp_path / "palette.gif", transparency=palette.getpixel((0, 0)))

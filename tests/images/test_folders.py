@@ -56,6 +56,26 @@ def test_test_images_never_serve_as_dev(tmp_path):
     assert sizes(classify(train, dev=test).generate_data(data)) == {"train": 40, "eval": 5}
 
 
+def test_splits_are_known_by_a_word_of_their_name(tmp_path):
+    write_classes(tmp_path / "set/seg_train/seg_train", {"blue": 10, "red": 10})
+    write_classes(tmp_path / "set/Test Set", {"blue": 1, "red": 2})
+    write_classes(tmp_path / "set", {"unlabelled": 2})
+    summary = classify(tmp_path / "set").generate_data(tmp_path / "data")
+    assert sizes(summary) == {"train": 18, "eval": 2, "test": 3}
+    assert summary["classes"] == ["blue", "red"]
+
+
+def test_a_run_goes_on_beside_new_side_files_but_not_new_images(tmp_path):
+    problem = classify(write_classes(tmp_path, {"blue": 4, "red": 4}))
+    summary = problem.generate_data(tmp_path / "run/data")
+    problem.keep_data()
+    (tmp_path / "red/notes.txt").write_text("Taken in May.")
+    assert problem.generate_data(tmp_path / "run/data") == summary
+    write_classes(tmp_path, {"red": 1}, seed=1)
+    with pytest.raises(tfmgpu.Error, match="changed"):
+        problem.generate_data(tmp_path / "run/data")
+
+
 def test_other_ways_to_name_the_same_images(tmp_path):
     photos = write_classes(tmp_path / "photos", {"bus": 4, "train": 4})
     expected = classify(photos).generate_data(tmp_path / "data")

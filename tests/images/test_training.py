@@ -119,9 +119,8 @@ def test_the_exported_model_answers_as_predict_does(run, flags, tmp_path):
     assert answers["outputs"].numpy()[:2].tolist() == [b"green", b"green"]
 
 
-@pytest.mark.parametrize(
-    "strategy", ["mirrored", pytest.param("layer_split", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["mirrored", "layer_split"])
 def test_resnet_trains_on_two_devices_as_on_one(strategy, flags, capsys):
     resnet = {"model": "resnet", "hparams": "filter_sizes=[4],layer_sizes=[1],batch_size=4"}
     words = command("verify", flags | resnet | {"output_dir": "none", "strategy": strategy})

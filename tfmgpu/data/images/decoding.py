@@ -38,6 +38,18 @@ def open_image(path: Path) -> Image.Image:
         return ImageOps.exif_transpose(image)
 
 
+def has_image_header(path: Path) -> bool:
+    """Say whether a file starts as one of the formats that `open_image` reads."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            if path.is_file():
+                Image.open(path, formats=_FORMATS).close()
+                return True
+    except Exception as error:  # A damaged image is an image still.
+        return not isinstance(error, UnidentifiedImageError)
+    return False
+
+
 def read_all(
     paths: Sequence[Path], own_reader: Reader | None = None
 ) -> Iterator[np.ndarray | Unreadable]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tempfile
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
@@ -21,7 +22,7 @@ _SPLIT_OF_FOLDER = {
     **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "eval"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+_SYSTEM_NAMES = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")
 _IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".dcm", ".dng"),
@@ -100,6 +101,11 @@ def readable(
         log.warning("Skipping too: %s.", ", ".join(f.shown for f, _ in skipped[_NAMES_SHOWN:]))
 
 
+def may_be_image(path: Path) -> bool:
+    """Say whether a file is named like an image, or starts like one."""
+    return path.suffix.lower() in _IMAGE_SUFFIXES or decoding.has_image_header(path)
+
+
 def is_side_file(path: Path, fault: decoding.Unreadable, suffixes: Collection[str] = ()) -> bool:
     """Say whether a file that gave no image was never meant to. `suffixes` are known to be."""
     suffix = path.suffix.lower()
@@ -108,32 +114,40 @@ def is_side_file(path: Path, fault: decoding.Unreadable, suffixes: Collection[st
     )
 
 
-def split_named_by(folder: PathLike) -> str | None:
-    """Return the split that a folder's name stands for, if any."""
-    return _SPLIT_OF_FOLDER.get(Path(folder).name.lower())
+def _split_of(folder: Path) -> str | None:
+    """Return the split that a folder stands for; by a word of its name, if it has classes."""
+    name = folder.name.lower()
+    words = re.findall("[a-z]+", name) if _folders(folder) else [name]
+    return next((_SPLIT_OF_FOLDER[word] for word in words if word in _SPLIT_OF_FOLDER), None)
 
 
 def _class_folders(root: Path, classes: Collection[str]) -> Iterator[tuple[str, Path]]:
     folders = _folders(root)
+    splits = {folder: split for folder in folders if (split := _split_of(folder))}
+    with_classes = [folder for folder in splits if _folders(folder)]
     if not folders:
         yield "train", root
-        return
-    # "train" may as well be a class of vehicles, which has no split beside it.
-    splits = [folder for folder in folders if split_named_by(folder)]
-    if any(map(_folders, splits)) and len(set(map(split_named_by, splits))) > 1:
+    elif with_classes and len(set(splits.values())) > 1:
         for folder in folders:
-            if (split := split_named_by(folder)) and _folders(folder):
-                yield from ((split, inner) for inner in _classes_in(folder))
+            if folder in with_classes:
+                twin = folder / folder.name  # As unpacking train.zip into train/ leaves it.
+                inner = twin if _folders(folder) == [twin] else folder
+                yield from ((splits[folder], one) for one in _classes_in(inner))
             else:
                 log.warning("Ignoring %s/, which is no split with class folders.", folder.name)
-    elif len(splits) == len(folders) > 1:
+    elif len(splits) == len(folders) > 1 and not with_classes:
         raise Error(
-            f"{splits[0].name}/ and {splits[1].name}/ have no folders inside. Put each image in "
-            f"a folder with the name of its class, such as {splits[0].name}/cat/."
+            f"{folders[0].name}/ and {folders[1].name}/ have no folders inside. Put each image in "
+            f"a folder with the name of its class, such as {folders[0].name}/cat/."
         )
     elif len(folders) == 1 and _folders(folders[0]) and _label(folders[0]) not in classes:
         yield from _class_folders(folders[0], classes)  # As in an archive of one folder.
     else:
+        for folder in with_classes:  # "train" may as well be a class of vehicles.
+            log.warning(
+                f"Taking {folder.name}/ as one class, as no other split lies beside it. If it "
+                "holds the classes, give that folder itself."
+            )
         yield from (("train", folder) for folder in _classes_in(root))
 
 
@@ -152,7 +166,7 @@ def _folders(folder: Path) -> list[Path]:
 
 def _visible(folder: Path) -> list[Path]:
     names = sorted(entry.name for entry in folder.iterdir())
-    return [folder / name for name in names if name[0] != "." and name not in _SYSTEM_FOLDERS]
+    return [folder / name for name in names if name[0] != "." and name not in _SYSTEM_NAMES]
 
 
 def _label(folder: Path) -> str:

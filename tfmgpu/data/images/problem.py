@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -134,13 +135,17 @@ class ImageFolderProblem(ImageProblem):
                 places = self._places(split, Path(tmp_dir or folder.path).expanduser())
                 classes = {file.label for file in files}
                 found = stack.enter_context(layout.finding(places, scratch, classes))
+                if not self._own_reader():  # So that a new side file is no change of the data.
+                    found = [file for file in found if layout.may_be_image(file.path)]
                 if places and not found:
                     raise Error(f"{places[0]} holds no images. Give it a folder for each class.")
                 files = _joined(files, found, split)
             fraction = self._dev_fraction(any(file.split == "eval" for file in files))
             fingerprint = self._fingerprint(files, fraction)
             if not folder.is_current(fingerprint):
-                log.info(f"Reading {len(files):,} files.")
+                names = sorted({file.label for file in files})
+                shown = textwrap.shorten(", ".join(names), 200, placeholder=" ...")
+                log.info(f"Reading {len(files):,} files in {len(names):,} classes: {shown}")
                 store.write(folder, fingerprint, self._examples(files), fraction)
             return self.summary(data_dir)
 
@@ -181,14 +186,15 @@ def _joined(files: list[layout.File], found: list[layout.File], split: str) -> l
     """Add the files that were named for `split`, in place of a split folder's."""
     if split == "train" or not found:
         return files + found
-    taken = {file.path for file in files if file.split == "train"}
     found = [file for file in found if file.split == split] or found
-    if any(file.path in taken for file in found):
+    paths = {file.path for file in found}
+    if any(file.split == "train" and file.path in paths for file in files):
         raise Error(
             f"The {split} images are training images too, such as {found[0].shown}. Give other "
             "ones, or none to have some held out."
         )
-    return [f for f in files if f.split != split] + [f._replace(split=split) for f in found]
+    kept = [file for file in files if file.split != split and file.path not in paths]
+    return kept + [file._replace(split=split) for file in found]
 
 
 def _content_hash(path: Path) -> str:

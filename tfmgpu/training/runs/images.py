@@ -17,6 +17,8 @@ from tfmgpu.log import log
 from tfmgpu.training.folder import RunFolder
 from tfmgpu.training.runs.base import Run
 
+_MOST_CLASSES_IN_A_REPORT = 200
+
 
 class ImageRun(Run):
     """A run that gives each image one of `spec.classes`."""
@@ -131,6 +133,8 @@ class ImageRun(Run):
         return _batch([np.zeros(self.spec.shape, np.uint8)], [0])
 
     def _dev_samples(self, problem: Any, data_dir: Path) -> dict[str, Any]:
+        if self.spec.num_classes > _MOST_CLASSES_IN_A_REPORT:
+            return {}
         confusion = self._no_counts()
         for _ in self._counting(self._batches(problem, "eval", data_dir), confusion):
             pass
