@@ -381,6 +381,16 @@ def an_overflow_on_the_last_worker_skips_the_step_on_all(folder, patch):
 
 
 @slow_check
+def input_and_link_as_on_gpus(folder, patch):
+    strategy, (x, y) = MultiWorkerMirroredStrategy(), regression(21)
+    model, reference = create(mlp, strategy), create(mlp)
+    strategy._on_gpus = True
+    strategy._link = strategy.team._link("on a device", f"CPU:{DEVICES - 1}")
+    assert_close(fit(model, x, y), fit(reference, x, y))
+    assert_close(model.predict(x, batch_size=10, verbose=0), reference(x).numpy())
+
+
+@slow_check
 def each_device_may_be_a_group(folder, patch):
     model = create(with_momentum, periodic(2, group_size=1))
     train(model)

@@ -179,8 +179,14 @@ def on_one_device(name):
     return outcome(name, None)
 
 
-@pytest.mark.parametrize("devices", [2, 3, 4])
-@pytest.mark.parametrize("name", CASES)
+def quick_if(quick, *values):
+    return pytest.param(*values, marks=[] if quick else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize(
+    ("name", "devices"),
+    [quick_if(i % 3 == n - 2, name, n) for i, name in enumerate(CASES) for n in (2, 3, 4)],
+)
 def test_fit(name, devices):
     assert_close(outcome(name, tfmgpu.MirroredStrategy(devices)), on_one_device(name))
 
@@ -232,7 +238,7 @@ def half_precision():
     return mlp(layers.Dense(3, dtype="mixed_float16"), optimizer=optimizer)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [quick_if(seed < 3, seed) for seed in range(6)])
 def test_drawn_models(seed):
     random = np.random.default_rng(seed)
 

@@ -127,7 +127,7 @@ def _from_mpi() -> Cluster | None:
         if all(name in os.environ for name in names):
             rank, size, local_rank, local_size = map(_number, names)
             job = os.environ.get("PMIX_NAMESPACE")
-            find = _ask_mpi
+            find: Callable[[], tuple[str, ...]] = _ask_mpi
             if job and local_size == size:
                 find = functools.partial(addresses.on_ports_of_job, ["localhost"] * size, job)
             return Cluster(rank, size, local_rank, local_size, "mpiexec", find)

@@ -38,7 +38,7 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
     """
 
     _extended_class = tf_runtime.Extended
-    _cluster_class = None
+    _cluster_class: str | None = None
     _cluster_steps: dict[str, type[step.Step]] = {
         "train": steps.TrainStep,
         "test": steps.TestStep,

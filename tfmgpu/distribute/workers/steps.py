@@ -75,8 +75,8 @@ class TestStep(Step, step.TestStep):
         self._separate_metrics()
         with strategy.extended.among(company.hosts):
             self._equalize_new_variables(shards, company)
-            part = super().execute(shards, company) if team.rank in company.hosts else None
-        if part is None or len(company.hosts) < team.size:
+            part = super().execute(shards, company) if team.rank in company.hosts else {}
+        if len(company.hosts) < team.size:
             layouts = team._gather_bytes(tf_runtime.encode_specs(part))
             part = part or _nothing_like(tf_runtime.decode_specs(layouts[company.hosts[0]]))
         logs = self._call(self._combine, part)
@@ -99,7 +99,7 @@ class TestStep(Step, step.TestStep):
         hosts = tuple(host for host, own in enumerate(rows) if self.is_custom or any(own))
         complete = all(len(own) == len(self.replicas) and all(own) for own in rows)
         limit = hints_of(self.model).rows_per_pass
-        return Company(hosts or (0,), complete, bool(limit) and max(map(max, rows)) > limit)
+        return Company(hosts or (0,), complete, limit is not None and max(map(max, rows)) > limit)
 
     def _equalize_new_variables(self, shards: Shards, company: Company) -> None:
         if self._first_steps:
@@ -115,7 +115,7 @@ class TestStep(Step, step.TestStep):
     def _combine(self, part: Part) -> Logs:
         """Add up the parts and the metrics, act on the sums, and return the logs."""
         with self.strategy.scope():
-            whole = {"logs": part["logs"], "state": part.get("state", {})}
+            whole: dict[str, Any] = {"logs": part["logs"], "state": part.get("state", {})}
             whole["metrics"] = metrics.own_totals(self.model)
             leaves = tf.nest.flatten(whole)
             sums = iter(self.strategy._link.sum([leaf for leaf in leaves if leaf is not None]))

@@ -195,7 +195,7 @@ def _wait_for_all(cluster: Cluster, seconds: float) -> None:
 
 
 def _flatten(facts: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in facts.items():
         nested = isinstance(value, dict) and value
         flat |= _flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value}

@@ -109,7 +109,8 @@ class Watch:
         """Ask the workers' servers, which answer however busy their programs are."""
         if self._silence() < 2 * PULSE_SECONDS and not self._is_broken():
             return None
-        needed = (rank for rank in self._others if self._known[rank, -1] != _DONE)
+        # One that is done matters only once this one is too, and would wait for its farewell.
+        needed = (rank for rank in self._others if self._state or self._known[rank, -1] != _DONE)
         return next((r for r in needed if not tf_runtime.answers(r, SILENCE_SECONDS)), None)
 
     def _end(self, rank: int, what: str) -> None:
