@@ -1,5 +1,6 @@
 """What `doctor` says of the made-up GPUs, which TensorFlow numbers H100, A100, V100, GTX 1080."""
 
+import os
 from types import SimpleNamespace
 
 import pynvml
@@ -21,6 +22,9 @@ def test_one_good_gpu_has_no_fault_until_another_process_fills_it(machine, monke
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda _: SimpleNamespace(free=2**30))
     (fault,) = gpu_faults(devices)
     assert "GPU 0 has 79.0 GiB of its 80.0 GiB in use" in fault
+    own = [SimpleNamespace(pid=os.getpid(), usedGpuMemory=78 * 2**30)]
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: own)
+    assert not list(gpu_faults(devices))
 
 
 def test_a_tensorflow_that_cannot_load_cuda(make_machine):

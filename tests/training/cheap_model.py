@@ -30,6 +30,8 @@ class Cheap(keras.Model):
         if training and self.most_tokens:
             ids = tf.ensure_shape(tf.numpy_function(self.allocate, [ids], ids.dtype), ids.shape)
         hidden = self.source(x["inputs"][:, :1]) + self.target(ids)
+        if training and self.dropout.rate:  # A draw that names no generator must resume too.
+            hidden = keras.random.dropout(hidden, 0.1)
         return self.logits(self.dropout(hidden, training=training))
 
     def allocate(self, ids):

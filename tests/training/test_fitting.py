@@ -32,11 +32,14 @@ def test_the_batch_fills_a_device_but_for_a_margin_and_is_kept(tmp_path, caplog)
 def test_layers_are_split_only_if_they_must_be_and_give_the_same_weights(tmp_path, monkeypatch):
     flags = toy_flags(tmp_path, **CHEAP, train_steps=3, cpu_devices=2)
     flags["hparams"] = "dropout=0,optimizer=sgd"
+    split_flags = {"gradient_dtype": "float32"}  # Mirroring's keywords must not go along.
     needed = tfmgpu.train(**flags, dry_run=True).as_dict()["devices"]["/device:CPU:0"]["total"]
     results = {}
     for expected, room in (("mirrored", 1.05 * needed), ("layer_split", 0.95 * needed)):
         monkeypatch.setattr(memory, "capacity_bytes", lambda names, n=room: dict.fromkeys(names, n))
-        results[expected] = tfmgpu.train(**flags | {"output_dir": tmp_path / expected})
+        results[expected] = tfmgpu.train(
+            **flags | split_flags | {"output_dir": tmp_path / expected}
+        )
         assert RunFolder(tmp_path / expected).read_record().strategy == expected
     assert len({lines(run, "train")[-1]["tokens"] for run in results.values()}) == 1
     assert_same_ending(tmp_path / "mirrored", tmp_path / "layer_split", tolerance=1e-6)

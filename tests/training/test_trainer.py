@@ -1,6 +1,7 @@
 import errno
 import json
 import math
+import random
 import shutil
 import signal
 
@@ -113,7 +114,8 @@ def test_the_best_weights_outlive_worse_ones_and_a_loss_that_is_not_finite(first
 
 
 def test_a_complete_run_is_left_alone(first, again, caplog):
-    assert tfmgpu.train(**again).metrics == first[1].metrics
+    assert tfmgpu.train(**again | {"train_steps": 1}).metrics == first[1].metrics
+    assert RunFolder(again["output_dir"]).read_record().train_steps == 30
     assert "higher --train_steps" in caplog.text
     assert "128 tokens per device, 256 in all" in caplog.text
 
@@ -149,6 +151,27 @@ def test_a_full_disk_loses_nothing_that_was_saved(tmp_path, monkeypatch):
         tfmgpu.train(**flags, callbacks=[full])
     assert [f.name for f in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-00000002.npz"]
     assert tfmgpu.load(tmp_path / "run", "latest", devices=1).model.weights
+
+
+def test_no_flipped_bit_in_a_checkpoint_is_misread(again):
+    checkpoints = RunFolder(again["output_dir"]).checkpoints
+    file, whole = checkpoints.path / "step-00000030.npz", checkpoints.read(30)
+    content, rng, steps = file.read_bytes(), random.Random(0), set()
+    for _ in range(40):
+        damaged = bytearray(content)
+        damaged[-rng.randint(1, 1200)] ^= 1 << rng.randrange(8)
+        file.write_bytes(damaged)
+        found = checkpoints.latest()
+        steps.add(found.position.step)
+        if found.position.step == 30:
+            np.testing.assert_equal(found.groups, whole.groups)
+    assert steps == {25, 30}
+
+
+def test_a_trial_never_replaces_a_runs_data(again):
+    flags = again | {"output_dir": None, "dev": None, "data_dir": again["output_dir"] / "data"}
+    with pytest.raises(tfmgpu.Error, match="a run may depend on it"):
+        tfmgpu.train(**flags, dry_run=True)
 
 
 def test_a_folder_in_use_is_refused(again):

@@ -10,13 +10,18 @@ import cyclopts
 
 from tfmgpu.cli.commands import app
 from tfmgpu.errors import Error, unknown_name
+from tfmgpu.files import explaining_os_errors
 from tfmgpu.log import log
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status: 2 for a mistake of the user's."""
     words = list(sys.argv[1:] if argv is None else argv)
-    own = words.index("--") if "--" in words else len(words)  # The rest is another command.
+    # After the first word that is neither a flag nor its number, `launch` has another command.
+    own = len(words)
+    if words[:1] == ["launch"]:
+        own = next((n for n in range(1, own) if not re.fullmatch(r"--.+|\d+", words[n])), own)
+        words[own:own] = ["--"] * (words[own : own + 1] not in ([], ["--"], ["-h"]))
     words[:own] = map(_with_underscores, words[:own])
     return exit_status("tfmgpu", lambda: _run(words))
 
@@ -24,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def exit_status(program: str, work: Callable[[], int | None]) -> int:
     """Do a command's work, and turn the ways in which it can end into a status."""
     try:
-        return work() or 0
+        with explaining_os_errors():
+            return work() or 0
     except Error as error:
         log.error("%s: %s", program, error)
     except KeyboardInterrupt:

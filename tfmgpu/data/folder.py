@@ -76,8 +76,9 @@ class DataFolder:
         if manifest["fingerprint"] != fingerprint:
             if self._keep:
                 raise Error(
-                    f"The corpus or its settings have changed since this run's data in {self.path} "
-                    "was made. Undo that, or fine-tune in a new --output_dir with --init_from."
+                    f"The corpus or its settings have changed since the data in {self.path} was "
+                    "made, and a run may depend on it. Undo that, or choose another --data_dir. To "
+                    "fine-tune on new data, train in a new --output_dir with --init_from."
                 )
             log.info("The corpus or its settings have changed, so the data is generated again.")
             return False

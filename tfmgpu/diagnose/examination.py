@@ -1,7 +1,6 @@
 """`doctor`: timing the input, each device and the link, one at a time."""
 
 import itertools
-import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +15,7 @@ from tfmgpu.diagnose.gpu_faults import gpu_faults
 from tfmgpu.distribute import batches, join_cluster, keras_internals
 from tfmgpu.distribute.batches import Batch
 from tfmgpu.distribute.frequency import timed
+from tfmgpu.distribute.workers.timing import count_bytes
 from tfmgpu.errors import Error, require_int
 from tfmgpu.log import log
 from tfmgpu.training.strategies import make_local_strategy, make_strategy
@@ -117,7 +117,7 @@ def examine(
         input_seconds=max(own[1] for own in reports),
         exchange_seconds=exchange,
         averaging_seconds=averaging,
-        gradient_bytes=_bytes(models[0].trainable_weights) // (2 if gradient_dtype else 1),
+        gradient_bytes=count_bytes(models[0].trainable_weights, gradient_dtype),
         batch=statistics.mean(team.gather(statistics.mean(map(count, shards)))),
         workers=team.size,
         findings=tuple(
@@ -186,7 +186,9 @@ def _time_averaging(
 
     seconds = exchange(settings.get("gradient_dtype"))
     if settings.get("average_optimizer_state", True):
-        slots = _bytes(model.optimizer.variables) / max(_bytes(model.trainable_weights), 1)
+        slots = count_bytes(model.optimizer.variables, None) / max(
+            count_bytes(model.trainable_weights, None), 1
+        )
         seconds += slots * exchange(None)
     return seconds
 
@@ -194,7 +196,3 @@ def _time_averaging(
 def _is_enough(count: int, start: float, seconds: float) -> bool:
     is_late = time.perf_counter() - start >= seconds
     return count >= _MOST_TIMINGS or (count >= _FEWEST_TIMINGS and is_late)
-
-
-def _bytes(variables: Sequence[keras.Variable]) -> int:
-    return sum(math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in variables)

@@ -12,7 +12,7 @@ from tfmgpu.errors import Error, require_int
 from tfmgpu.models.objectives import objective_for
 from tfmgpu.training.options import TrainOptions
 from tfmgpu.training.planning import trial_plan
-from tfmgpu.training.strategies import periodic_defaults
+from tfmgpu.training.strategies import fitted_frequency, periodic_defaults
 
 
 def verify_training(options: TrainOptions, steps: int) -> Verification:
@@ -32,7 +32,8 @@ def verify_training(options: TrainOptions, steps: int) -> Verification:
 
 def examine_training(options: TrainOptions) -> Diagnosis:
     """Time the model, data and devices that `train` would use. Nothing is saved."""
-    with trial_plan(options) as plan:
+    given = options.chosen_strategy()[1]
+    with trial_plan(options) as plan, plan.advice_on_weights():
         record, unit = plan.record, objective_for(plan.record.kind).unit
         is_split, is_periodic = record.strategy == "layer_split", record.strategy == "periodic"
         periodic = record.strategy_options if is_periodic else periodic_defaults()
@@ -43,10 +44,14 @@ def examine_training(options: TrainOptions) -> Diagnosis:
             shares=1 if is_split else len(plan.devices),
             count=lambda batch: int(plan.problem.count(batch)[unit]),
             split=plan.make_strategy() if is_split else None,
-            gradient_dtype=record.strategy_options.get("gradient_dtype"),
+            gradient_dtype=(given if is_periodic else record.strategy_options).get(
+                "gradient_dtype"
+            ),
             periodic=periodic,
         )
     frequency = periodic.get("averaging_frequency", "auto")
+    if frequency == "auto" and diagnosis.workers > 1:
+        frequency = fitted_frequency(diagnosis._frequency(len(diagnosis.step_seconds)))
     return dataclasses.replace(
         diagnosis,
         unit=unit,

@@ -1,17 +1,21 @@
 """What about the GPUs themselves will slow training down."""
 
+import contextlib
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 
+import pynvml
+
 from tfmgpu.devices import notices, settings
-from tfmgpu.devices.inventory import take_inventory
+from tfmgpu.devices.inventory import Gpu, take_inventory
 from tfmgpu.devices.memory import format_bytes
 
 _CROWDED = 0.25  # Of a GPU's memory; a display and CUDA's own context take less.
 
 
 def gpu_faults(devices: Sequence[str]) -> Iterator[str]:
-    """Yield a sentence for each fault of these devices. Call it before they hold a model."""
+    """Yield a sentence for each fault of these devices."""
     inventory = take_inventory()
     if reason := notices.why_no_gpu(inventory):
         yield reason
@@ -20,9 +24,7 @@ def gpu_faults(devices: Sequence[str]) -> Iterator[str]:
     for index, gpu in gpus.items():
         if gpu.display:
             yield notices.display_notice(index, gpu)
-        taken = gpu.memory_total - (
-            gpu.memory_total if gpu.memory_free is None else gpu.memory_free
-        )
+        taken = _taken_by_others(gpu)
         if taken > _CROWDED * gpu.memory_total:
             yield (
                 f"GPU {index} has {format_bytes(taken)} of its {format_bytes(gpu.memory_total)} in "
@@ -44,3 +46,18 @@ def gpu_faults(devices: Sequence[str]) -> Iterator[str]:
             f"There is no peer-to-peer link between GPUs {', '.join(unlinked)}, so their gradients "
             "go through the host's memory. `nvidia-smi topo -m` shows which are linked."
         )
+
+
+def _taken_by_others(gpu: Gpu) -> int:
+    if gpu.memory_free is None:
+        return 0
+    own = 0
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{gpu.uuid}")
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            own = sum(one.usedGpuMemory or 0 for one in processes if one.pid == os.getpid())
+        finally:
+            pynvml.nvmlShutdown()
+    return gpu.memory_total - gpu.memory_free - own

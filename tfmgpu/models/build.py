@@ -36,18 +36,28 @@ def build_model(
     settle_hparams(name, source.kind, hparams)
     model = make_model(name, source.kind, objective.spec(source, data_dir, hparams), hparams)
 
-    at_once = hparams.batch_size * tf.distribute.get_strategy().num_replicas_in_sync
+    replicas = tf.distribute.get_strategy().num_replicas_in_sync
     steps_per_epoch = source.steps_per_epoch(data_dir, hparams)
     if train_steps is None:
         train_steps = objective.recipe(name, source, data_dir).steps(steps_per_epoch)
     require_int("train_steps", train_steps)
-    course = Course(train_steps, steps_per_epoch, hparams.global_batch_size or at_once)
+    course = Course(
+        train_steps, steps_per_epoch, hparams.global_batch_size or hparams.batch_size * replicas
+    )
     if not model.compiled:
         objective.announce(hparams, course)
-    accumulates = hparams.global_batch_size > at_once
-    rows_per_pass = source.rows_per_device(data_dir, hparams) if accumulates else None
-    compile_model(model, source.kind, hparams, course, rows_per_pass)
+    compile_model(
+        model, source.kind, hparams, course, rows_per_pass(source, data_dir, hparams, replicas)
+    )
     return model
+
+
+def rows_per_pass(
+    problem: Problem, data_dir: PathLike, hparams: HParams, replicas: int
+) -> int | None:
+    """Return the most rows for one pass, if a device's share of the global batch needs several."""
+    accumulates = hparams.global_batch_size > hparams.batch_size * replicas
+    return problem.rows_per_device(data_dir, hparams) if accumulates else None
 
 
 def settle_hparams(name: str, kind: str, hparams: HParams) -> None:
@@ -95,14 +105,14 @@ def compile_model(
     kind: str,
     hparams: HParams,
     course: Course,
-    rows_per_pass: int | None = None,
+    rows: int | None = None,
 ) -> None:
     """Give the model the optimizer and loss that `hparams` describe, unless it has its own."""
     objective, on_gpu = objective_for(kind), "GPU" in _devices()[0].upper()
     whole_step = objective.compiles_whole_step(hparams, resolve_precision(hparams), on_gpu)
     model.step_hints = StepHints(
         jit_compile=whole_step,
-        rows_per_pass=rows_per_pass,
+        rows_per_pass=rows,
         report_gradient_norm=True,
         varying_shapes=objective.varies_in_shape(hparams),
     )

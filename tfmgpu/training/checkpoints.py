@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import re
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,18 +36,20 @@ class Position:
 
 @dataclass
 class Checkpoint:
-    """A position, and arrays in named groups: model, optimizer, loss_scale and strategy."""
+    """A position, and arrays in named groups: model, optimizer, seeds, loss_scale, strategy."""
 
     position: Position
     groups: dict[str, Arrays]
 
     @classmethod
     def of(cls, model: keras.Model, position: Position) -> "Checkpoint":
+        # Between two averagings this also fetches the means, so they cross the link only once.
+        state = model.distribute_strategy.state(model)
         groups = {
             group: {str(number): variable.numpy() for number, variable in enumerate(variables)}
             for group, variables in _variables(model).items()
         }
-        return cls(position, groups | {"strategy": model.distribute_strategy.state(model)})
+        return cls(position, groups | {"strategy": state})
 
     def is_finite(self) -> bool:
         return all(
@@ -57,6 +58,7 @@ class Checkpoint:
 
     def restore(self, model: keras.Model) -> None:
         """Put a compiled model, whose optimizer is built, where this checkpoint was taken."""
+        model.make_train_function()  # Making it later would seed the strategy anew.
         for group, variables in _variables(model).items():
             # A run may go on in another precision, and so gain or lose its loss scale.
             if group != "loss_scale" or (variables and group in self.groups):
@@ -83,6 +85,7 @@ def _variables(model: keras.Model) -> dict[str, list[keras.Variable]]:
     return {
         "model": model.variables,  # The random state is among them.
         "optimizer": inner.variables,
+        "seeds": [model.distribute_strategy._seeds.state],  # For draws that name no generator.
         "loss_scale": [v for v in model.optimizer.variables if id(v) not in of_inner],
     }
 
@@ -103,6 +106,7 @@ class Checkpoints:
 
     def write(self, checkpoint: Checkpoint) -> None:
         header = {"format_version": FORMAT_VERSION, **dataclasses.asdict(checkpoint.position)}
+        header["arrays"] = sum(map(len, checkpoint.groups.values()))
         members: dict[str, Any] = {"header": np.array(json.dumps(header))}
         for group, arrays in checkpoint.groups.items():
             members |= {f"{group}/{name}": array for name, array in arrays.items()}
@@ -121,8 +125,13 @@ class Checkpoints:
                     group, _, name = member.partition("/")
                     if name:
                         groups.setdefault(group, {})[name] = archive[member]
+            # A zip file has checksums for its members, but none for the list of them.
+            if header.pop("arrays") != sum(map(len, groups.values())):
+                raise ValueError("Some arrays are missing.")
             return Checkpoint(Position(**header), groups)
-        except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+        except (Error, MemoryError):
+            raise
+        except Exception as error:  # Damage shows in many ways.
             raise _Damaged(f"The checkpoint {file} is damaged. Choose another.") from error
 
     def latest(self) -> Checkpoint:

@@ -1,17 +1,19 @@
 """Making a plan fit its devices' memory: `--strategy=auto` and `batch_size=auto`."""
 
-import gc
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import tensorflow as tf
 
+from tfmgpu.devices import memory
 from tfmgpu.distribute import join_cluster
 from tfmgpu.errors import Error
 from tfmgpu.log import log, quietly
 from tfmgpu.models.objectives import objective_for
-from tfmgpu.training.plan import Plan
+from tfmgpu.training.plan import Plan, release
 
 _MARGIN = 0.1  # For fragmentation, evaluation, and batches that need more than the first.
 _RESOLUTION = 1.05
@@ -36,8 +38,8 @@ def split_if_needed(plan: Plan, batch_is_free: bool) -> Plan:
     except Error:  # The model cannot be cut. If it runs out of memory, there will be advice.
         return plan
     log.info(
-        "By the estimate the model does not fit on one device, so its layers are split, with the "
-        "same result. --strategy=mirrored tries without."
+        "By the estimate the model does not fit on one device, so its layers are split, at the "
+        "same global batch size. --strategy=mirrored tries without."
     )
     return split
 
@@ -52,15 +54,13 @@ def with_largest_batch(plan: Plan) -> Plan:
     whole = hparams.global_batch_size or plan.record.steps_per_epoch * plan.record.global_batch_size
     most = max(1, int(min(by_memory, math.ceil(whole / plan.replicas) / (1 - _MARGIN))))
     log.info(f"Looking for the largest batch_size, up to {most:,} {unit}.")
-    found = min(join_cluster().gather(largest(_step_tester(trial), most)))
-    gc.collect()  # Frees the spare model.
-    if not found:
-        raise Error(
-            f"No batch_size fits in memory.\n{trial.estimate}\n"
-            "Try --strategy=layer_split on more GPUs, a smaller model, or optimizer=adafactor."
-        )
+    with _spare_model(trial) as model:
+        found = largest(lambda size: _can_step(model, trial, size), most)
+    found = min(join_cluster().gather(found))
     size = max(1, int(found * (1 - _MARGIN)))
     size -= size % 8 if size >= 64 else 0  # Tensor cores like multiples of 8.
+    if not (found and _batches(trial, size, 1)):
+        raise trial.too_large("No batch_size fits in memory.")
     log.info(f"Chose batch_size={size}: {found:,} fits, and {_MARGIN:.0%} is left as a margin.")
     return plan.changed(batch_size=size)
 
@@ -76,33 +76,41 @@ def largest(fits: Callable[[int], bool], most: int) -> int:
     return low
 
 
-def _step_tester(plan: Plan) -> Callable[[int], bool]:
-    """Return a test of sizes that trains a spare model, on this host alone."""
-    strategy = plan.make_local_strategy()
-    with strategy.scope():
+@contextlib.contextmanager
+def _spare_model(plan: Plan) -> Iterator[keras.Model]:
+    """Yield a model that takes the memory of the real one, on this host alone."""
+    with plan.advice_on_weights(), plan.make_local_strategy().scope():
         model = plan.build_model()
+        # Periodic averaging may also keep the round's first weights, and an outer momentum.
+        copies = 2 * (plan.record.strategy == "periodic")
+        ballast = [tf.Variable(tf.zeros(w.shape)) for w in model.trainable_weights * copies]
+    yield model
+    del ballast
+    release(model)
+    memory.peak_bytes(plan.devices, reset=True)
 
-    def fits(size: int) -> bool:
-        hparams = plan.hparams.copy().update({"batch_size": size})
-        replicas = strategy.num_replicas_in_sync
-        try:
-            with quietly():
-                batches = plan.problem.dataset(
-                    "train", plan.data_dir, hparams, num_replicas=replicas
-                )
-        except Error:  # Too small for any example.
-            return False
-        try:
-            # A new function keeps fixed shapes fixed, as they are in training.
-            model.make_train_function(force=not model.step_hints.varying_shapes)
-            for batch in _most_demanding(batches):
-                model.train_function(iter([batch]))
-            tf.test.experimental.sync_devices()
-        except tf.errors.ResourceExhaustedError:
-            return False
-        return True
 
-    return fits
+def _batches(plan: Plan, size: int, replicas: int) -> list[Any]:
+    """Return the most demanding batches of this size; none if it is too small for any example."""
+    hparams = plan.hparams.copy().update({"batch_size": size})
+    try:
+        with quietly():
+            batches = plan.problem.dataset("train", plan.data_dir, hparams, num_replicas=replicas)
+    except Error:
+        return []
+    return _most_demanding(batches)
+
+
+def _can_step(model: keras.Model, plan: Plan, size: int) -> bool:
+    # A new function keeps fixed shapes fixed, as they are in training.
+    model.make_train_function(force=not model.step_hints.varying_shapes)
+    try:
+        for batch in _batches(plan, size, model.distribute_strategy.num_replicas_in_sync):
+            model.train_function(iter([batch]))
+        tf.test.experimental.sync_devices()
+    except tf.errors.ResourceExhaustedError:
+        return False
+    return True
 
 
 def _most_demanding(batches: tf.data.Dataset) -> list[Any]:

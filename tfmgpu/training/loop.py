@@ -256,7 +256,7 @@ class Loop:
         self.metrics.write({"split": split, "step": self.position.step, "wall_s": wall_s, **values})
 
     def _diverged(self, what: str) -> Error:
-        steps = self.folder.checkpoints.steps()
+        steps = self.team.gather(self.folder.checkpoints.steps())[0]
         kept = f"The checkpoint of step {steps[-1]:,} is kept." if steps else "Nothing was saved."
         rate = "learning_rate" + "_constant" * ("learning_rate_constant" in self.plan.hparams)
         return Error(

@@ -1,10 +1,15 @@
 """A run's logs: metrics.jsonl, and the same numbers as TensorBoard events."""
 
+import contextlib
+import errno
 import json
+import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
 from tensorboard.summary import Writer
 
 from tfmgpu import files
@@ -21,9 +26,19 @@ def read_metrics(file: Path) -> list[dict[str, Any]]:
     return lines
 
 
+@contextlib.contextmanager
+def _as_os_error() -> Iterator[None]:
+    """TensorBoard writes through TensorFlow, which has its own error for a full disk."""
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError as error:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+
+
 class MetricsLog:
     """Appends to the logs, after cutting them back to `step`."""
 
+    @_as_os_error()
     def __init__(self, file: Path, step: int, wall_s: float) -> None:
         self._file = file
         self._events = file.with_name("tensorboard")
@@ -39,12 +54,14 @@ class MetricsLog:
         for line in self.lines:
             self._add_events(line)
 
+    @_as_os_error()
     def write(self, line: dict[str, Any]) -> None:
         self.lines.append(line)
         with self._file.open("a") as stream:
             stream.write(json.dumps(line) + "\n")
         self._add_events(line).flush()
 
+    @_as_os_error()
     def close(self) -> None:
         for writer in self._writers.values():
             writer.close()

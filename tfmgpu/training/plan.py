@@ -1,7 +1,9 @@
 """Everything about one training, once it is settled."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,9 @@ import keras
 import tensorflow as tf
 
 from tfmgpu.data import Problem
-from tfmgpu.distribute import MemoryEstimate, batches, join_cluster, worker_rows
+from tfmgpu.distribute import MemoryEstimate, batches, join_cluster, keras_internals, worker_rows
 from tfmgpu.distribute.split.estimate import estimate_for
+from tfmgpu.errors import Error
 from tfmgpu.hparams import HParams
 from tfmgpu.log import quietly
 from tfmgpu.models import build
@@ -46,13 +49,33 @@ class Plan:
         """The memory needed, from a model on the host, since it may not fit on the devices."""
         strategy = self.make_local_strategy()
         with tf.device("CPU:0"):
-            return estimate_for(strategy, self.build_model(), self.device_batch(), replicas=1)
+            model = self.build_model()
+            estimate = estimate_for(strategy, model, self.device_batch(), replicas=1)
+        release(model)
+        return estimate
+
+    @contextlib.contextmanager
+    def advice_on_weights(self) -> Iterator[None]:
+        """Turn running out of memory while a model is built into advice."""
+        try:
+            yield
+        except tf.errors.ResourceExhaustedError as error:
+            if isinstance(error, Error):
+                raise
+            raise self.too_large("The weights and the optimizer do not fit in memory.") from error
+
+    def too_large(self, what: str) -> Error:
+        return Error(
+            f"{what}\n{self.estimate}\n"
+            "Try --strategy=layer_split on more GPUs, a smaller model, or optimizer=adafactor."
+        )
 
     def changed(self, strategy: str | None = None, **hparams: Any) -> "Plan":
         """Return the plan with another strategy or other hparams, and what follows from them."""
         record = dataclasses.replace(
             self.record,
             strategy=strategy or self.record.strategy,
+            strategy_options={} if strategy else self.record.strategy_options,
             hparams=self.record.hparams | hparams,
         )
         plan = dataclasses.replace(self, record=record)
@@ -67,7 +90,7 @@ class Plan:
         return make_strategy(self.record.strategy, self.devices, self.record.strategy_options)
 
     def make_local_strategy(self) -> Any:
-        """Return a synchronous strategy that needs as much memory, on this worker alone."""
+        """Return the synchronous strategy for these devices, on this worker alone."""
         if self.record.strategy == "layer_split":
             return self.make_strategy()
         return make_local_strategy("mirrored", self.devices, {})
@@ -75,8 +98,7 @@ class Plan:
     def build_model(self) -> keras.Model:
         """Return a new compiled model, in the current scope."""
         model, record = self.record.make_model(), self.record
-        accumulates = record.global_batch_size > self.hparams.batch_size * self.replicas
-        rows = self.problem.rows_per_device(self.data_dir, self.hparams) if accumulates else None
+        rows = build.rows_per_pass(self.problem, self.data_dir, self.hparams, self.replicas)
         build.compile_model(model, record.kind, self.hparams, record.course(), rows)
         return model
 
@@ -102,3 +124,14 @@ class Plan:
                 "train", self.data_dir, self.hparams, num_replicas=self.replicas
             )
         return batches.shard(next(iter(dataset)), 0, self.replicas)
+
+
+def release(model: keras.Model) -> None:
+    """Free a spare model's memory. TensorFlow keeps alive all that a custom gradient has seen."""
+    optimizer = model.optimizer.variables if model.optimizer else []
+    for variable in [*model.variables, *optimizer]:
+        stored = keras_internals.stored(variable)
+        for copy in getattr(stored, "values", [stored]):
+            with tf.device(copy.device):
+                empty = tf.zeros([0], copy.dtype)
+                tf.raw_ops.AssignVariableOp(resource=copy.handle, value=empty, validate_shape=False)

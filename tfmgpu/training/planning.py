@@ -54,12 +54,15 @@ def choose_problem(options: DataOptions, earlier: Record | None = None) -> Probl
     return registry.problem(options.problem).configure(**given)
 
 
-def make_plan(options: TrainOptions, folder: RunFolder, devices: list[str]) -> Plan:
+def make_plan(
+    options: TrainOptions, folder: RunFolder, devices: list[str], is_trial: bool = False
+) -> Plan:
     """Check the flags, generate missing data and settle the rest. Leaves the record unwritten."""
     earlier = folder.read_record() if folder.has_begun() else None
     options, batch_is_free = _without_auto_batch(options, earlier)
     with on_all_workers_or_none():
-        plan, recipe = _draft(options, folder, earlier, devices)
+        plan, recipe = _draft(options, folder, earlier, devices, is_trial)
+        done = folder.checkpoints.latest().position if earlier and options.epochs else Position()
     join_cluster().agree(_shared_facts(plan, options, earlier))
 
     if not earlier and options.chosen_strategy()[0] in (None, "auto"):
@@ -69,7 +72,18 @@ def make_plan(options: TrainOptions, folder: RunFolder, devices: list[str]) -> P
     record = plan.record
     cadence = earlier.cadence if earlier else recipe.cadence(record.steps_per_epoch)
     record.cadence = cadence | options.given(Cadence)
-    record.train_steps = _choose_steps(options, folder, earlier, recipe, record.steps_per_epoch)
+    record.train_steps = _choose_steps(options, done, earlier, recipe, record.steps_per_epoch)
+    if is_trial:
+        return plan
+    if not (earlier or options.train_steps or options.epochs):
+        epochs = record.train_steps / record.steps_per_epoch
+        log.info(f"Chose --train_steps={record.train_steps}, which is {epochs:,.1f} epochs.")
+    if earlier and earlier.global_batch_size != record.global_batch_size:
+        log.warning(
+            f"The global batch goes from {earlier.global_batch_size:,} to "
+            f"{record.global_batch_size:,}, so the run goes on from another place in the data. "
+            f"global_batch_size={earlier.global_batch_size} in --hparams would keep it."
+        )
     return plan
 
 
@@ -79,15 +93,22 @@ def trial_plan(options: TrainOptions) -> Iterator[Plan]:
     devices = configure_from_flags(**options.given(DeviceOptions))
     with as_worker(), explaining_os_errors(), tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(options.output_dir or scratch)
-        yield make_plan(options, folder if folder.has_begun() else RunFolder(scratch), devices)
+        folder = folder if folder.has_begun() else RunFolder(scratch)
+        yield make_plan(options, folder, devices, is_trial=True)
 
 
 def _draft(
-    options: TrainOptions, folder: RunFolder, earlier: Record | None, devices: list[str]
+    options: TrainOptions,
+    folder: RunFolder,
+    earlier: Record | None,
+    devices: list[str],
+    is_trial: bool,
 ) -> tuple[Plan, Recipe]:
     """Return the plan but for its length, and before it is fitted to the memory."""
     problem = choose_problem(options, earlier)
     parent = RunFolder(options.init_from) if options.init_from and not earlier else None
+    if earlier and _absolute(options.init_from) not in (None, earlier.init_from):
+        log.warning("--init_from has no effect, as --output_dir holds a run, which is resumed.")
     inherited = earlier or (parent.read_record() if parent else None)
     objective = objective_for(problem.kind)
     if inherited and inherited.kind != problem.kind:
@@ -115,6 +136,8 @@ def _draft(
 
     data_dir = folder.path / (earlier.data_dir if earlier else "data")
     data_dir = Path(options.data_dir).expanduser() if options.data_dir else data_dir
+    if earlier or is_trial:  # Data that is there may be a run's.
+        problem.keep_data()
     data = _ready_data(options, problem, data_dir, earlier)
     recipe = objective.recipe(model, problem, data_dir)
     is_free = not (inherited or options.hparams_set or isinstance(options.hparams, HParams))
@@ -226,8 +249,6 @@ def _ready_data(
     if exists and (lacks_corpus or only_the_folder or options.reuse_data):
         data = problem.summary(data_dir)
     else:
-        if earlier:
-            problem.keep_data()
         data = problem.generate_data(data_dir, options.tmp_dir)
     if earlier and data["data_id"] != earlier.data_id:
         raise Error(
@@ -243,7 +264,7 @@ def _choose_strategy(options: TrainOptions, earlier: Record | None) -> tuple[str
         name = None
     if earlier and name in (None, earlier.strategy):
         name, keywords = earlier.strategy, earlier.strategy_options | keywords
-    elif name == "periodic":
+    elif name == "periodic" and keywords.get("averaging_frequency") != 1:
         keywords = periodic_defaults() | keywords
     if name == "layer_split" and "gradient_dtype" in keywords:
         raise Error("Split layers exchange no gradients. Leave --gradient_dtype out.")
@@ -252,17 +273,14 @@ def _choose_strategy(options: TrainOptions, earlier: Record | None) -> tuple[str
 
 def _choose_steps(
     options: TrainOptions,
-    folder: RunFolder,
+    done: Position,
     earlier: Record | None,
     recipe: Recipe,
     steps_per_epoch: float,
 ) -> int:
     if options.epochs is not None:
         # Earlier steps may have had another size. The margin absorbs rounding in their sum.
-        done = folder.checkpoints.latest().position if earlier else Position()
         return max(1, done.step + math.ceil((options.epochs - done.epoch) * steps_per_epoch - 1e-3))
-    if steps := _first(options.train_steps, earlier and earlier.train_steps):
-        return steps
-    steps = recipe.steps(steps_per_epoch)
-    log.info(f"Chose --train_steps={steps}, which is {steps / steps_per_epoch:,.1f} epochs.")
-    return steps
+    return _first(
+        options.train_steps, earlier and earlier.train_steps, recipe.steps(steps_per_epoch)
+    )

@@ -1,9 +1,11 @@
 """The strategies by the names that `--strategy` gives them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from tfmgpu import distribute
+from tfmgpu.distribute.frequency import choose_frequency
 from tfmgpu.distribute.strategy import on_this_host
 from tfmgpu.errors import Error, unknown_name
 from tfmgpu.training.options import STRATEGIES
@@ -15,6 +17,24 @@ _SLOW_LINK_SETTINGS = {
     "outer_learning_rate": 0.9,
     "outer_momentum": 0.5,
 }
+_ROUND_LENGTHS = (1, 2, 4, 5, 10, 20, 25, 50)
+_ROOM_FOR_CHECKPOINTS = 1.3
+
+
+def fitted_frequency(smallest: int) -> int:
+    """Return the frequency that the trainer takes in a cluster, where "auto" says `smallest`.
+
+    Checkpoints cross the link too, so averagings get less than their usual share of the time.
+    And a round ends on each hundredth step, where evaluation then finds the weights equal.
+    """
+    wanted = smallest * _ROOM_FOR_CHECKPOINTS if smallest > 1 else 1
+    return next((n for n in _ROUND_LENGTHS if n >= wanted), 100 * math.ceil(wanted / 100))
+
+
+class _FittedPeriodic(distribute.MultiWorkerPeriodicAveragingStrategy):
+    @staticmethod
+    def _choose_frequency(step: float, exchange: float, averaging: float) -> int:
+        return fitted_frequency(choose_frequency(step, exchange, averaging))
 
 
 def make_strategy(name: str, devices: Sequence[str], keywords: dict[str, Any]) -> Any:
@@ -22,7 +42,7 @@ def make_strategy(name: str, devices: Sequence[str], keywords: dict[str, Any]) -
     if distribute.join_cluster().size == 1:
         return make_local_strategy(name, devices, keywords)
     if name == "periodic":
-        return distribute.MultiWorkerPeriodicAveragingStrategy(devices, **keywords)
+        return _FittedPeriodic(devices, **keywords)
     return distribute.MultiWorkerMirroredStrategy(devices, **keywords)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from tfmgpu.devices import configure_from_flags, describe_hardware
 from tfmgpu.distribute import LayerSplitStrategy, MemoryEstimate, join_cluster
@@ -61,7 +60,8 @@ def train_in_folder(
         run = run_class(plan.record.kind)(own, plan.record, model)
         _load_start(run, checkpoint, plan, own)
         del checkpoint  # Three times the model's size, in the host's memory.
-        own.write_record(plan.record)
+        if position.step < plan.record.train_steps:
+            own.write_record(plan.record)
         loop = Loop(run, plan, own, position, callbacks)
         loop.run(plan.batches(position.step), options.seconds(), options.profile)
         if team.is_chief:
@@ -118,7 +118,7 @@ def _set_up(plan: Plan) -> keras.Model:
     """Build the model and its optimizer on their devices, and say how it will be trained."""
     estimate, strategy = plan.estimate, plan.make_strategy()
     keras.utils.set_random_seed(plan.record.random_seed)
-    try:
+    with plan.advice_on_weights():
         with strategy.scope():
             model = plan.build_model()
             _announce(plan, model)
@@ -127,13 +127,6 @@ def _set_up(plan: Plan) -> keras.Model:
             strategy.prepare(model, plan.device_batch())
         with strategy.scope():
             model.optimizer.build(model.trainable_variables)
-    except Error:
-        raise
-    except tf.errors.ResourceExhaustedError as error:
-        raise Error(
-            f"Out of memory for the weights and the optimizer.\n{estimate}\n"
-            "Try --strategy=layer_split on more GPUs, a smaller model, or optimizer=adafactor."
-        ) from error
     return model
 
 

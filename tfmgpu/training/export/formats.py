@@ -1,7 +1,8 @@
-"""`export`: the choice of a format, and a folder that appears only once it is whole."""
+"""`export`: the choice of a format, and files that appear only once they are whole."""
 
-import shutil
+import contextlib
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from tfmgpu.training.runs import load_on_host
 
 FORMAT_VERSION = 1
 _FORMATS = ("saved_model", "ctranslate2")
+_STAGING = ".tmp-export-"
 _MARKER = "tfmgpu_export.json"
 
 
@@ -51,25 +53,38 @@ def export(
     if target.exists() and not _is_replaceable(target):
         raise Error(f"{target} holds files that no export wrote. Name a new or an empty folder.")
     run = load_on_host(output_dir, checkpoint, usr_dir)
+    # Staged inside the folder, which may be a mount point and so cannot be renamed.
     with (
         files.explaining_os_errors(),
-        tempfile.TemporaryDirectory(
-            dir=files.make_folder(target.parent), prefix=".tmp-"
-        ) as scratch,
+        _made_unless_it_fails(target),
+        tempfile.TemporaryDirectory(dir=target, prefix=_STAGING) as scratch,
         tf.device("CPU:0"),
     ):
-        fresh = files.make_folder(Path(scratch, "new"))
+        fresh, old = (files.make_folder(Path(scratch, name)) for name in ("new", "old"))
         if format == "saved_model":
             details = write_saved_model(run, fresh, decode_hparams, default_signature)
         else:
             details = write_ctranslate2(run, fresh, quantization)
         written = sorted(path.name for path in fresh.iterdir())
         description = {"format": format, "files": written, **details}
-        files.write_json(fresh / _MARKER, description, FORMAT_VERSION)
-        if target.exists():
-            shutil.move(target, Path(scratch, "old"))
-        fresh.rename(target)
+        for path in set(target.iterdir()) - {Path(scratch)}:
+            path.rename(old / path.name)
+        files.write_json(target / _MARKER, description, FORMAT_VERSION)
+        # A server takes the folder for whole once it has the model's own file.
+        for name in sorted(written, key=("saved_model.pb", "model.bin").__contains__):
+            (fresh / name).rename(target / name)
     return {"export_dir": str(target), **description}
+
+
+@contextlib.contextmanager
+def _made_unless_it_fails(folder: Path) -> Iterator[None]:
+    existed = folder.exists()
+    files.make_folder(folder)
+    try:
+        yield
+    finally:
+        if not (existed or any(folder.iterdir())):
+            folder.rmdir()
 
 
 def _is_replaceable(folder: Path) -> bool:
@@ -77,4 +92,4 @@ def _is_replaceable(folder: Path) -> bool:
         return False
     marker = folder / _MARKER
     ours = files.read_json(marker, FORMAT_VERSION)["files"] if marker.exists() else []
-    return {path.name for path in folder.iterdir()} <= {_MARKER, *ours}
+    return {p.name for p in folder.iterdir() if not p.name.startswith(_STAGING)} <= {_MARKER, *ours}
