@@ -148,7 +148,7 @@ def main(corpus, work, rate, mirrored_steps, with_doctor):
         print("Periodic does not get there in as many steps.")
 
     if with_doctor:
-        brief = "--train_steps=80", "--log_every=10"
+        brief = "--train_steps=60", "--log_every=10"
         real = {
             (rate, "mirrored"): mirrored,
             (rate, "periodic"): periodic,
@@ -171,6 +171,6 @@ if __name__ == "__main__":
     parser.add_argument("corpus", type=Path, help="holds {train,val}.{en,de}.gz")
     parser.add_argument("work", type=Path, help="takes the data, the runs and the plot")
     parser.add_argument("--rate", default="100mbit")
-    parser.add_argument("--mirrored_steps", type=int, default=200)
+    parser.add_argument("--mirrored_steps", type=int, default=50)
     parser.add_argument("--with_doctor", action="store_true")
     main(**vars(parser.parse_args()))

@@ -18,6 +18,7 @@ def python(*words, cwd, status=0, **options):
     return done
 
 
+@pytest.mark.slow
 def test_the_demo_translates_unseen_sentences(tmp_path, monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")
     assert "8 of 8 are correct" in python(EXAMPLES / "demo.py", cwd=tmp_path).stdout
@@ -28,6 +29,7 @@ def test_keras_examples(script, tmp_path):
     assert python(EXAMPLES / script, cwd=tmp_path).stdout
 
 
+@pytest.mark.slow
 def test_a_users_own_model_trains_resumes_and_decodes(tmp_path):
     own, run = f"--usr_dir={EXAMPLES / 'my_project'}", "--output_dir=run"
     train = ["-m", "tfmgpu", "train", own, run, "--problem=spell_numbers", "--model=small_gru"]

@@ -17,18 +17,15 @@ _SLOW_LINK_SETTINGS = {
     "outer_learning_rate": 0.9,
     "outer_momentum": 0.5,
 }
-_ROUND_LENGTHS = (1, 2, 4, 5, 10, 20, 25, 50)
-_ROOM_FOR_CHECKPOINTS = 1.3
+_ROUND_LENGTHS = (1, 2, 5, 10, 25, 50)
 
 
 def fitted_frequency(smallest: int) -> int:
-    """Return the frequency that the trainer takes in a cluster, where "auto" says `smallest`.
+    """Round a frequency up so that a round ends on each hundredth step.
 
-    Checkpoints cross the link too, so averagings get less than their usual share of the time.
-    And a round ends on each hundredth step, where evaluation then finds the weights equal.
+    Evaluation and checkpoints then find the workers' weights equal, and need not fetch them.
     """
-    wanted = smallest * _ROOM_FOR_CHECKPOINTS if smallest > 1 else 1
-    return next((n for n in _ROUND_LENGTHS if n >= wanted), 100 * math.ceil(wanted / 100))
+    return next((n for n in _ROUND_LENGTHS if n >= smallest), 100 * math.ceil(smallest / 100))
 
 
 class _FittedPeriodic(distribute.MultiWorkerPeriodicAveragingStrategy):

@@ -144,7 +144,7 @@ def _announce(plan: Plan, model: keras.Model) -> None:
     log.info(f"Precision: {precision}.")
     log.info(
         f"Model: {plan.record.model}, {model.count_params():,} parameters; "
-        f"{plan.record.train_steps:,} steps, {plan.record.steps_per_epoch:,.1f} to an epoch."
+        f"up to step {plan.record.train_steps:,}, with {plan.record.steps_per_epoch:,.1f} an epoch."
     )
     objective_for(plan.record.kind).announce(hparams, plan.record.course())
     hardware = describe_hardware()
