@@ -24,7 +24,7 @@ def verify_training(options: TrainOptions, steps: int) -> Verification:
         # `verify` can switch off Keras's own random layers, but not a model's own dropout.
         values = plan.record.hparams
         rates = [name for name in values if "dropout" in name and isinstance(values[name], float)]
-        plan = plan.changed(precision="float32", **dict.fromkeys(rates, 0.0))
+        plan = plan.changed(None, precision="float32", **dict.fromkeys(rates, 0.0))
         keras.utils.set_random_seed(plan.record.random_seed)
         strategy = plan.make_strategy()
         return verify(plan.build_model, plan.batches(), steps=steps, strategy=strategy)

@@ -29,7 +29,7 @@ def line_chart(
     from matplotlib import dates, figure, ticker
 
     # Text stays text: the browser sets it, and a dollar sign starts no formula.
-    settings = {"svg.fonttype": "none", "text.parse_math": False, "text.usetex": False}
+    settings: Any = {"svg.fonttype": "none", "text.parse_math": False, "text.usetex": False}
     with matplotlib.rc_context(settings | {"font.size": 10}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
         chart = figure.Figure(figsize=(width, 3.2), layout="constrained")
