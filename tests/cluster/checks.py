@@ -217,6 +217,30 @@ def custom_steps_and_loops_reduce_over_all_workers(folder, patch):
 
 
 @check
+def unseeded_weights_start_alike_and_unseeded_draws_do_not(folder, patch):
+    team = join_cluster()
+    with MultiWorkerMirroredStrategy().scope():
+        weight = tf.Variable(np.float32(team.rank + 1))
+    assert team.gather(weight.numpy()) == [1.0] * team.size
+    with tf.device("CPU:0"):
+        tf.random.set_seed(None)
+        noise = tf.data.Dataset.range(1).map(lambda _: tf.random.uniform([]))
+        draws = team.gather([next(iter(noise)).numpy() for _ in range(2)])
+    assert len(set(np.ravel(draws))) == 2 * team.size
+
+
+@check
+def a_callback_on_the_chief_alone_holds_for_all(folder, patch):
+    model = create(mlp, MultiWorkerMirroredStrategy())
+    lower = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: model.optimizer.learning_rate.assign(0.001)
+    )
+    callbacks = [lower] * join_cluster().is_chief
+    model.fit(*regression(16), epochs=2, callbacks=callbacks, verbose=0)
+    assert_same_everywhere(model.get_weights())
+
+
+@check
 def periodic_equals_averaged_stock_models(folder, patch):
     team, traffic, sent = join_cluster(), Traffic(patch), []
     model = create(with_momentum, periodic(2, warmup_steps=2, **DILOCO))

@@ -114,3 +114,17 @@ def test_nothing_outlives_a_killed_launcher():
 def test_mistakes(arguments, cause):
     with pytest.raises(Error, match=cause):
         launch(*arguments)
+
+
+def test_a_slow_reader_gets_every_line_and_a_progress_bar_keeps_its_label(monkeypatch):
+    class Slow(list):
+        def write(self, text):
+            time.sleep(1.5 * (len(self) == 0))
+            self.append(text)
+
+        def flush(self):
+            pass
+
+    monkeypatch.setattr(sys, "stdout", Slow())
+    assert launch(shell("seq 3; printf '\\r50%%\\r100%%'"), 1) == 0
+    assert sys.stdout == [f"[worker 0] {x}" for x in ("1\n", "2\n", "3\n", "50%\r", "100%\n")]

@@ -207,3 +207,21 @@ def test_etth1_follows_the_published_protocol(tmp_path):
     assert [split["examples"] for split in splits.values()] == [8640 - 8 - 95, 2785, 2785]
     x, y, _ = windows(problem, tmp_path, "test")
     assert np.mean((y - x[:, -1:]) ** 2) == pytest.approx(1.294, abs=5e-4)
+
+
+def test_a_frame_of_numbers_alone_may_have_its_dates_among_them():
+    backwards = frame(Date=[20240131, 20240130, 20240129], y=[3.0, 2.0, 1.0])
+    for reading in ({}, {"date_column": "Date"}):
+        assert list(sources.load(backwards, reading)[0].frame["y"]) == [1, 2, 3]
+
+
+def test_series_too_unlike_for_one_scale_are_refused(tmp_path):
+    walk = np.random.default_rng(0).normal(size=100).cumsum()
+    with pytest.raises(tfmgpu.Error, match="varies far less in frame 2"):
+        generated(tmp_path, [frame(y=60_000 + 900 * walk), frame(y=0.1 + 0.001 * walk)])
+
+
+def test_a_long_pause_that_is_not_filled_is_mentioned(caplog):
+    days = pd.bdate_range("2024-01-01", periods=90).delete(range(30, 60))
+    sources.load(frame(y=np.arange(60.0)).set_index(days), {})
+    assert "no rows between 2024-02-09" in caplog.text

@@ -199,10 +199,10 @@ def test_the_lstm_meets_cudnns_conditions(run):
 
 @tfmgpu.register_problem("test_walk")
 class Walk(tfmgpu.TimeSeriesProblem):
-    horizon = 2
+    horizon = 10
 
     def source_data_files(self, split):
-        steps = np.random.default_rng(len(split)).normal(size=1000)
+        steps = np.random.default_rng(len(split)).normal(size=300)
         return None if split == "eval" else pd.DataFrame({"price": 100 + steps.cumsum()})
 
 
@@ -220,10 +220,10 @@ def test_on_a_random_walk_the_defaults_match_the_naive_forecast_and_say_so(tmp_p
     run = tfmgpu.train(problem="test_walk", output_dir=tmp_path, cpu_devices=1)
     scores = run.evaluate()  # On another walk.
     assert scores["mse"] == pytest.approx(scores["baseline_mse"], rel=0.1)
-    assert scores["baseline_mse"] == pytest.approx(1.5, rel=0.15)
+    assert scores["baseline_mse"] == pytest.approx(5.5, rel=0.4)
     assert "no better" in scores["verdict"]
     assert run.metrics[-1]["step"] < 1000  # It stopped early.
-    assert list(run.predict().index) == [1000, 1001]
+    assert list(run.predict().index) == [*range(300, 310)]
 
 
 @pytest.mark.slow

@@ -228,3 +228,20 @@ def test_a_missing_value_is_not_looked_for_in_dates(read):
     frame = read(["2024;1;2;0", "2024;1;2;1"], "year;month;day;hour", missing_value=0)
     assert frame["x"].isna().tolist() == [True, False]
     assert list(frame.index.hour) == [0, 1]
+
+
+@pytest.mark.parametrize("frequency", ["MS", "ME"])
+def test_months_with_a_short_year_first(tmp_path, frequency):
+    dates = pd.date_range("2015-01-01", periods=108, freq=frequency)
+    rows = (f"{date:%y-%m-%d},{number}\n" for number, date in enumerate(dates))
+    (tmp_path / "months.csv").write_text("date,sales\n" + "".join(rows))
+    assert list(read_series(tmp_path / "months.csv").index) == list(dates)
+
+
+def test_newest_first_is_never_left_backwards_for_want_of_a_known_date(tmp_path):
+    file = tmp_path / "backwards.csv"
+    file.write_text("t,price\n1706400000000,3\n1706313600000,2\n1706227200000,1\n")
+    assert list(read_series(file)["price"]) == [1, 2, 3]
+    file.write_text("Week ending,sales\nw/e 28 Jan 2024,3\nw/e 21 Jan 2024,2\nw/e 14 Jan 2024,1\n")
+    with pytest.raises(Error, match="date_format"):
+        read_series(file)

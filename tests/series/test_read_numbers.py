@@ -142,3 +142,9 @@ def test_text_that_resembles_numbers_is_mentioned(read, caplog):
     assert not caplog.messages
     assert read(["12 furlongs", "3 furlongs"]) == ["12 furlongs", "3 furlongs"]
     assert "read as text" in caplog.text
+
+
+@pytest.mark.parametrize("unit", ["kWh", "kPa", "mbar", "MW", "bar"])
+def test_a_units_first_letter_is_no_power_of_ten(tmp_path, unit):
+    (tmp_path / "meter.csv").write_text(f"date,use\n2024-01-01,1.5 {unit}\n2024-01-02,2 {unit}\n")
+    assert list(read_series(tmp_path / "meter.csv")["use"]) == [1.5, 2]

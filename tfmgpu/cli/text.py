@@ -16,7 +16,7 @@ def table(rows: Sequence[Sequence[object]], indent: str = "") -> Iterator[str]:
 def training(result: Result) -> Iterator[str]:
     yield f"{result['output_dir']} is at step {result['step']:,}."
     if dev := result["dev"]:
-        yield f"Its model is that of step {dev['step']:,}, with dev loss {dev['loss']:.4g}."
+        yield f"Its best dev loss is {dev['loss']:.4g}, at step {dev['step']:,}."
 
 
 def average(result: Result) -> Iterator[str]:

@@ -153,6 +153,8 @@ def _from_slurm() -> Cluster | None:
     # Only srun sets the step's variables. A batch script's own shell is no worker.
     if "SLURM_STEP_NUM_TASKS" not in os.environ or _number("SLURM_STEP_NUM_TASKS") == 1:
         return None
+    if "SLURM_PTY_PORT" in os.environ:  # `srun --pty` starts one shell, whatever the task count.
+        return None
     nodes, layout = (os.environ.get(f"SLURM_STEP_{n}", "") for n in ("NODELIST", "TASKS_PER_NODE"))
     try:
         names, counts = addresses.expand_hosts(nodes), _tasks_per_node(layout)

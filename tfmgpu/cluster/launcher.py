@@ -1,6 +1,7 @@
 """`launch`: runs a command as the workers of a cluster on this host."""
 
 import contextlib
+import io
 import json
 import os
 import signal
@@ -92,6 +93,8 @@ class _Job:
                     worker.wait()
                 for copier in self._copiers:
                     copier.join(1)
+                    while copier.is_alive() and _output_lock.locked():  # Our reader is slow.
+                        copier.join(1)
         statuses = list(self._failures.values())
         # Status 1 may be only the answer of a worker that has lost another.
         return _MISTAKE if _MISTAKE in statuses else min(statuses, key=(1).__eq__, default=0)
@@ -151,10 +154,11 @@ class _Job:
 
 
 def _copy(source: IO[bytes], target: IO[str], rank: int) -> None:
-    with source:
-        for line in source:
-            text = line.decode(errors="replace").removesuffix("\n")
+    # A progress bar ends its lines with a bare carriage return, which is kept.
+    with io.TextIOWrapper(source, "utf-8", "replace", newline="") as lines:
+        for line in filter("\r".__ne__, lines):
+            ending = "" if line.endswith(("\r", "\n")) else "\n"
             # A reader that has gone, such as `head`, must not block the workers.
             with _output_lock, contextlib.suppress(OSError, ValueError):
-                target.write(f"[worker {rank}] {text}\n")
+                target.write(f"[worker {rank}] {line}{ending}")
                 target.flush()

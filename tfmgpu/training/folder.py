@@ -146,7 +146,7 @@ class RunFolder:
             twin = record.make_model()
             checkpoint.restore_weights(twin)
             self._average_file.unlink(missing_ok=True)
-            self._write_model(twin)
+            self.write_model(twin)
         if averaged_steps:
             files.write_json(self._average_file, {"steps": list(averaged_steps)}, FORMAT_VERSION)
 
@@ -176,7 +176,7 @@ class RunFolder:
                 "vocabulary can stay as they are."
             )
 
-    def _write_model(self, model: keras.Model) -> None:
+    def write_model(self, model: keras.Model) -> None:
         try:
             model.get_config()
         except NotImplementedError:

@@ -64,10 +64,13 @@ def train_in_folder(
             own.write_record(plan.record)
         loop = Loop(run, plan, own, position, callbacks)
         loop.run(plan.batches(position.step), options.seconds(), options.profile)
+        dev = [line for line in loop.metrics.lines if _is_best(line, position)]
         if team.is_chief:
+            for line in dev:
+                run._conclude(line)
             report(folder.path)
         # The others wait for the chief's files, and take its log for their own.
-        dev = team.gather([line for line in loop.metrics.lines if _is_best(line, position)])[0]
+        dev = team.gather(dev)[0]
     return {
         "output_dir": str(folder.path),
         "devices": devices,

@@ -24,6 +24,15 @@ def skipped(dates: pd.Index) -> pd.Index:
     return grid[~present] if present.sum() == len(dates) and rarest >= _OPEN else dates[:0]
 
 
+def outage(dates: pd.Index) -> tuple[pd.Timestamp, pd.Timestamp] | None:
+    """Return the dates around the longest pause, if it is too long for a holiday."""
+    if not isinstance(dates, pd.DatetimeIndex) or len(dates) < 3:
+        return None
+    at = int((dates[1:] - dates[:-1]).argmax())
+    is_long = dates[at + 1] - dates[at] > max(10 * _usual_step(dates), 5 * _DAY)
+    return (dates[at], dates[at + 1]) if is_long else None
+
+
 def following(dates: pd.Index, count: int) -> pd.Index:
     """Return the `count` dates after the last of `dates`; without dates, the next row numbers."""
     if not isinstance(dates, pd.DatetimeIndex):

@@ -1,6 +1,7 @@
 """Which columns a model predicts and reads."""
 
 import difflib
+import itertools
 from collections.abc import Sequence
 
 import pandas as pd
@@ -12,6 +13,7 @@ from tfmgpu.log import log
 
 MAX_CATEGORIES = 32
 _NAMES_TO_SHOW = 30
+_FINEST_SHARE = 1e-4  # Of a common scale. Smaller changes are lost in float32.
 
 
 def choose_columns(
@@ -39,6 +41,12 @@ def choose_columns(
     given = {column.name: column for column in inherited.columns} if inherited else {}
     values = {name: _pooled(name, training, name in targets) for name in targets + others}
     columns = [given.get(name) or _fit(name, column) for name, column in values.items()]
+    for column, (name, frame) in itertools.product(columns[: len(targets)], training):
+        if 0 < require_numbers(frame[column.name], name).std() < _FINEST_SHARE * column.scale:
+            raise Error(
+                f"{column.name!r} varies far less in {name} than over all the series, so one "
+                "scale cannot serve both. Train on it separately, or give it in other units."
+            )
     return Scaler(columns[: len(targets)], columns[len(targets) :])
 
 

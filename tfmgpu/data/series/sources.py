@@ -11,6 +11,7 @@ import pandas as pd
 
 from tfmgpu.data.series import calendar
 from tfmgpu.data.series.reader import read_series
+from tfmgpu.data.series.table.spelling import is_called
 from tfmgpu.errors import Error
 from tfmgpu.log import log
 
@@ -107,7 +108,8 @@ def _with_dates(frame: pd.DataFrame, reading: Mapping[str, Any]) -> pd.DataFrame
     dated = [name for name in frame if pd.api.types.is_datetime64_any_dtype(frame[name])]
     if dated and reading.get("date_column") in (None, *dated):
         return frame.set_index(reading.get("date_column") or dated[0])
-    if not any(is_text(frame[name]) for name in frame) or frame.empty:
+    hints = (is_text(frame[name]) or is_called(name, "date") for name in frame)
+    if frame.empty or not (reading.get("date_column") or any(hints)):
         return frame
     with tempfile.TemporaryDirectory() as folder:  # Text is read just as a file's would be.
         path = Path(folder, "frame.csv")
@@ -119,6 +121,11 @@ def _with_dates(frame: pd.DataFrame, reading: Mapping[str, Any]) -> pd.DataFrame
 def _with_gaps(name: str, frame: pd.DataFrame) -> pd.DataFrame:
     absent = calendar.skipped(frame.index)
     if absent.empty:
+        if outage := calendar.outage(frame.index):
+            log.warning(
+                f"{name} has no rows between {outage[0]} and {outage[1]}, yet those two count as "
+                "consecutive. To keep windows from crossing, give each part as a file of its own."
+            )
         return frame
     log.info(f"{name} skips {len(absent):,} dates, from {absent[0]} on. They count as gaps.")
     return frame.reindex(frame.index.union(absent))

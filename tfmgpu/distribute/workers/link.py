@@ -53,6 +53,12 @@ class Link:
         totals = list(values)
         if len(hosts) == 1:
             return totals
+        if self._hint == "nccl":  # TensorFlow's NCCL has no bfloat16.
+            if any(value.dtype == tf.bfloat16 for value in values):
+                wide = [tf.cast(v, tf.float32) if v.dtype == tf.bfloat16 else v for v in values]
+                sums = zip(self.sum(wide, hosts, wire), values, strict=True)
+                return [tf.cast(total, value.dtype) for total, value in sums]
+            wire = wire and tf.float16
         by_type: dict[tf.DType, list[int]] = {}
         with tf.device(self.device):
             scales = self._scales(values, hosts) if wire == tf.float16 else {}

@@ -114,9 +114,7 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
     def _feed(self, dataset: Any, prefetched: bool) -> Any:
         if self.team.size > 1 and isinstance(dataset, tf.data.Dataset):
             self._first_batches = seen = []
-            dataset = batches.noting_first(
-                dataset, lambda arrays: seen.append(_fingerprint(arrays))
-            )
+            dataset = batches.noting_first(dataset, lambda arrays: seen.append(fingerprint(arrays)))
         return super()._feed(dataset, prefetched)
 
     def _check_start(self, model: keras.Model | None) -> None:
@@ -146,7 +144,10 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
             for variable in map(keras_internals.stored, variables)
             if tf_internals.is_mirrored(variable) and not getattr(variable, "apart", False)
         ]
-        prints = self.team.gather([_fingerprint([each[0].numpy()]) for each in mirrored])
+        self._take_chiefs(mirrored)
+
+    def _take_chiefs(self, mirrored: list[tuple[tf.Variable, ...]]) -> None:
+        prints = self.team.gather([fingerprint([each[0].numpy()]) for each in mirrored])
         differing = [
             each for each, *own in zip(mirrored, *prints, strict=True) if len(set(own)) > 1
         ]
@@ -164,8 +165,9 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
         return self.team.is_chief
 
     def _on_epoch_end(self, model: keras.Model) -> None:
-        """A callback that stops one worker stops them all."""
+        """What a callback does to the chief's variables, or to stop any worker, holds for all."""
         model.stop_training = any(self.team.gather(bool(model.stop_training), "end an epoch"))
+        self._equalize(model)
 
     def _time_exchange(self, model: keras.Model, gradient_dtype: str | None) -> float:
         on_host = max(self.team.gather(super()._time_exchange(model, gradient_dtype)))
@@ -178,7 +180,7 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
         return self._link.sum(tensors, wire=self._exchange.wire_dtype if compress else None)
 
 
-def _fingerprint(arrays: Sequence[Any]) -> int:
+def fingerprint(arrays: Sequence[Any]) -> int:
     value = 0
     for array in map(np.asarray, arrays):
         content = repr(array.tolist()).encode() if array.dtype.kind in "OS" else array.tobytes()

@@ -12,7 +12,7 @@ from tfmgpu.distribute.step import Logs
 from tfmgpu.distribute.tracing import Shards
 from tfmgpu.distribute.workers import steps, timing
 from tfmgpu.distribute.workers.averaging import ClusterAveraging
-from tfmgpu.distribute.workers.mirrored import MultiWorkerMirroredStrategy
+from tfmgpu.distribute.workers.mirrored import MultiWorkerMirroredStrategy, fingerprint
 from tfmgpu.log import log
 
 _SLOW_SECONDS = 0.25  # Steps are timed without an exchange of gradients that takes this long.
@@ -113,6 +113,13 @@ class MultiWorkerPeriodicAveragingStrategy(
         self.team.agree({name: str(getattr(self, name)) for name in common})
         if self.team.size > 1:
             self._averaging_class = ClusterAveraging
+
+    def _equalize(self, model: keras.Model, only_if_grown: bool = False) -> None:
+        if self.team.size > 1 and not only_if_grown and model.compiled:
+            state = self._averaging(model).state(with_replicas=False)
+            what = "the outer momentum and the frequency (load a saved model on all workers)"
+            self.team.agree({what: fingerprint(list(state.values()))})
+        super()._equalize(model, only_if_grown)
 
     def _on_epoch_end(self, model: keras.Model) -> None:
         self._attend_readers(model, "epoch")

@@ -44,6 +44,7 @@ class Team:
     def __init__(self, cluster: Cluster | None = None) -> None:
         self.rank, self.size = (cluster.rank, cluster.size) if cluster else (0, 1)
         self._begun = None
+        self._patience: float | None = None  # Seconds to wait for an exchange.
         self._explaining: Callable[[], Any] = contextlib.nullcontext
         if cluster:
             with tf_internals.outside_any_scope(), tf.device(tf_internals.HOST):
@@ -64,13 +65,14 @@ class Team:
             value: Anything small that JSON can hold.
             purpose: Ends the sentence "Worker 0 is about to". All must give the same one.
         """
-        messages = self._gather_bytes(json.dumps([purpose, value]).encode())
+        messages = self._gather_bytes(json.dumps([purpose, value], default=_plain).encode())
         purposes, values = zip(*map(json.loads, messages), strict=True)
         if len(set(purposes)) > 1:
             doing = "; ".join(f"{who}: {what}" for what, who in _holders(purposes).items())
             raise Error(
                 f"The workers are out of step, and about to do different things ({doing}). All "
-                "must make the same calls on a model, with the same number of batches."
+                "must make the same calls on a model, with the same number of batches, and no "
+                "callback, such as TerminateOnNaN, may stop one alone within an epoch."
             )
         return list(values)
 
@@ -110,7 +112,7 @@ class Team:
         answer: concurrent.futures.Future[np.ndarray] = concurrent.futures.Future()
         self._requests.put((np.frombuffer(message.ljust(size), np.int64), answer))
         with self._explaining():
-            return [row.tobytes() for row in answer.result()]
+            return [row.tobytes() for row in answer.result(self._patience)]
 
     def _serve(self) -> None:
         stack = tf.function(self._link("team").stack, autograph=False).get_concrete_function(
@@ -140,11 +142,19 @@ def join_cluster() -> Team:
     _wait_for_all(cluster, seconds)
     team = Team(cluster)
     versions = {"tfmgpu": __version__, "TensorFlow": tf.__version__, "Keras": keras.__version__}
-    team.agree({f"version of {name}": version for name, version in versions.items()})
+    team._patience = max(seconds, _QUIET_SECONDS * 6)
+    try:
+        team.agree({f"version of {name}": version for name, version in versions.items()})
+    except TimeoutError:
+        tf_runtime.abort_collectives("The workers did not meet.")
+        raise Error(
+            f"All the cluster's ports answer, but the workers did not meet within "
+            f"{team._patience:g} s. Give every host the same cluster, and its own index."
+        ) from None
+    team._patience = None
     # Without a common seed, `dataset.shuffle` would give each worker other global batches.
     seed = team.gather(random.SystemRandom().getrandbits(30))[0]
-    if tf_runtime.global_seed() is None:
-        tf.random.set_seed(seed)
+    tf_runtime.seed_datasets(seed)
     return team
 
 
@@ -192,6 +202,12 @@ def _wait_for_all(cluster: Cluster, seconds: float) -> None:
             log.info(f"Waiting up to {seconds:g} s for {names}.")
             announced = True
         time.sleep(0.2)
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, np.generic | np.ndarray):
+        raise Error(f"Workers can exchange only what JSON can hold, got {value!r:.80}.")
+    return value.tolist()
 
 
 def _flatten(facts: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -4,11 +4,13 @@ tests/distribute/test_internals.py fails when a release moves one.
 """
 
 import contextlib
+import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf import struct_pb2
+from tensorflow.python.data.util import random_seed
 from tensorflow.python.distribute import cross_device_ops, input_util, values
 from tensorflow.python.eager import context
 from tensorflow.python.saved_model import nested_structure_coder
@@ -49,9 +51,19 @@ def abort_collectives(reason: str) -> None:
     context.context().abort_collective_ops(tf.errors.UNAVAILABLE, reason)
 
 
-def global_seed() -> int | None:
-    """Return what `tf.random.set_seed` was last given."""
-    return context.global_seed()
+def seed_datasets(common: int) -> None:
+    """Make unseeded datasets shuffle alike on all workers.
+
+    `tf.random.set_seed` would do that too, but would also give all workers the same noise, and
+    every epoch the same augmentation.
+    """
+    stock, seeds = random_seed.get_seed, random.Random(common)
+
+    def get_seed(seed: Any) -> Any:
+        is_unseeded = seed is None and context.global_seed() is None
+        return stock(seeds.getrandbits(30) if is_unseeded else seed)
+
+    random_seed.get_seed = get_seed
 
 
 def encode_specs(structure: Any) -> bytes:
@@ -102,6 +114,13 @@ class Extended(tf_internals.Extended):
     @property
     def _num_replicas_in_sync(self) -> int:
         return 1 if self._team.alone else len(self.worker_devices) * len(self.hosts)
+
+    def _create_variable(self, next_creator: Any, **keywords: Any) -> Any:
+        """Start from the chief's weights, as a loop of the user's own has no other occasion."""
+        variable = super()._create_variable(next_creator, **keywords)
+        if variable.trainable and self._link.size > 1 and tf.executing_eagerly():
+            self._container_strategy()._take_chiefs([tf_internals.copies(variable)])
+        return variable
 
     def _in_multi_worker_mode(self) -> bool:
         return self._link.size > 1

@@ -63,6 +63,9 @@ class Run(abc.ABC):
         """Return, as JSON, what the report shows of the dev data. It follows `_dev_scores`."""
         return {}
 
+    def _conclude(self, best: dict[str, Any]) -> None:  # noqa: B027
+        """Act on the best dev line of the log, when training has ended. The chief alone does."""
+
     @classmethod  # noqa: B027
     def _hand_down(cls, origin: RunFolder, problem: Any) -> None:
         """Make `problem` encode its data as the run in `origin` did, for fine-tuning."""

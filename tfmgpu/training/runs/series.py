@@ -1,6 +1,7 @@
 """A trained forecaster."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from tfmgpu.training.runs import series_scores
 from tfmgpu.training.runs.base import Run
 
 _SAMPLE_TARGETS, _SAMPLE_ROWS = 4, 500
+_PLAIN_SKILL = 0.7  # Of the naive error. Chance seldom gets below it, however short the series.
 
 
 class SeriesRun(Run):
@@ -85,6 +87,7 @@ class SeriesRun(Run):
             batches = self._batches(*self._held_out())
         else:
             parts = [(series, range(len(series.frame))) for series in self._load(test, reading)]
+            self._warn_of_known_rows([series for series, _ in parts])
             windows = cut_windows(self._scaler, parts, self.spec.window, self.spec.horizon, "test")
             batches = self._batches_of(windows)
         scores = {**self._weighted_means(batches), **self._scores(batches)}
@@ -109,7 +112,23 @@ class SeriesRun(Run):
     def _dev_scores(self, problem: TimeSeriesProblem, data_dir: Path) -> dict[str, float]:
         batches = self._batches(problem, "eval", data_dir)
         means, scores = self._weighted_means(batches), self._scores(batches)
-        return means | {name: scores[name] for name in ("mse", "mae", "baseline_mse")}
+        verdict = {"beats_baseline": int(scores["beats_baseline"])}
+        return means | {name: scores[name] for name in ("mse", "mae", "baseline_mse")} | verdict
+
+    def _conclude(self, best: dict[str, Any]) -> None:
+        """Keep the naive forecast, which `cnn_lstm` starts as, unless dev shows real skill.
+
+        On a short random walk, the weights with the best dev loss have learnt chance patterns.
+        """
+        starts_naive = self._record.model == "cnn_lstm" and self.hparams.normalize_windows
+        has_skill = best["beats_baseline"] or best["mse"] < _PLAIN_SKILL * best["baseline_mse"]
+        if starts_naive and not (has_skill or self._folder.averaged_steps()):
+            log.warning(
+                "On dev the model is no better than the naive forecast, so the run keeps that "
+                "forecast. --checkpoint=best has the trained weights."
+            )
+            with tf.device("CPU:0"):
+                self._folder.write_model(self._record.make_model())
 
     def _dev_samples(self, problem: TimeSeriesProblem, data_dir: Path) -> dict[str, Any]:
         """Return the dev split's first forecasts, laid end to end, beside the truth."""
@@ -135,6 +154,20 @@ class SeriesRun(Run):
         if not path.is_file():
             raise Error(f"{path} is missing. Name the series to continue, as --decode_from_file.")
         return list(map(sources.from_json, files.read_json(path, HISTORY_VERSION)["series"]))
+
+    def _warn_of_known_rows(self, tests: list[Series]) -> None:
+        """Notice a fresh download of the whole history, which is mostly the training data."""
+        pasts = self._history() if (self._folder.path / HISTORY).is_file() else []
+        target = self._scaler.target_names[0]
+        for test, past in itertools.product(tests, pasts):
+            if target in test.frame and test.frame.index.dtype == past.frame.index.dtype:
+                ours, theirs = past.frame[target].align(test.frame[target], join="inner")
+                if (ours == theirs).sum() > self.spec.window + self.spec.horizon:
+                    log.warning(
+                        f"{test.name} repeats rows that the run has seen, up to "
+                        f"{past.frame.index[-1]}, which flatters the model. Keep only the later "
+                        f"rows, and the {self.spec.window:,} before them."
+                    )
 
     def _load(self, inputs: Any, reading: dict[str, Any]) -> list[Series]:
         """Read files as in training, unless they turn out to be written another way."""

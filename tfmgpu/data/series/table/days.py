@@ -148,7 +148,9 @@ def not_a_date(column: Column, row: int | np.integer) -> Error:
 def _likeliest(column: Column, possible: dict[str, np.ndarray]) -> np.ndarray:
     """Choose among readings that the calendar allows, if only one of them makes a series."""
     spans = {name: np.ptp(moments) for name, moments in possible.items()}
-    if "ymd" in possible and spans["ymd"] == max(spans.values()):
+    in_turn = [name for name, moments in possible.items() if in_order(moments)]
+    is_plain = in_turn == ["ymd"] and _is_even(possible["ymd"])
+    if "ymd" in possible and spans["ymd"] == max(spans.values()) and not is_plain:
         # Few write a short year first, and here it would turn days into years.
         possible = {name: moments for name, moments in possible.items() if name != "ymd"}
         if len(possible) == 1:

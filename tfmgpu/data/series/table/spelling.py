@@ -56,7 +56,7 @@ DIGITS = {
 _NUMBER = re.compile(
     rf"(?P<before>[-+(]? ?(?:(?P<currency>{_CURRENCY}) *)?[-+(]?)"
     rf"(?P<digits>(?:{DIGITS['.']}|{DIGITS[',']})(?P<exponent>[eE][-+]?\d+)?)"
-    rf"(?: ?(?P<power>{'|'.join(map(re.escape, POWERS))}))?"
+    rf"(?: ?(?P<power>{'|'.join(map(re.escape, POWERS))})(?![A-Za-z]))?"
     rf"(?P<after>[-)]?(?: ?(?P<unit>{_CURRENCY}|{_UNIT}))?[-)]?)"
 )
 

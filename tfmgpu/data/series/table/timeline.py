@@ -122,6 +122,10 @@ def _found(columns: list[Column], date_format: str | None) -> dict[str, Column]:
     for column in columns:  # Rather an error than rows that may be newest first.
         if _fails_as_dates(column) or (date_format and is_called(column.name, "date")):
             return {"date": column}
+    first = columns[0]
+    has_years = first.mostly(Kind.TEXT) and first.all_match(r".*\b(19|20)\d\d\b.*")
+    if has_years and distinct(first) == first.filled.sum():
+        return {"date": first}  # Its error names --date_format and --date_column=none.
     if date_format:
         log.warning(f"No column of {columns[0].source} has dates, so rows keep the file's order.")
     _mention_falling_time(full)
@@ -164,7 +168,7 @@ def _are_dates_by_their_look(column: Column, is_first: bool) -> bool:
     """Whether numbers are dates, though their name does not say so."""
     if not column.mostly(Kind.NUMBER):
         return False
-    if is_called(column.name, *_PERIODS) or "time" in spelling.words(column.name):
+    if is_called(column.name, *_PERIODS) or {"time", "t"} & set(spelling.words(column.name)):
         years = is_called(column.name, "time", "period") and column.within(1800, 2100)
         if _is_stamp(column) or (years and _is_sorted(column)):
             return True
