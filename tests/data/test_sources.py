@@ -8,6 +8,7 @@ import pytest
 import tfmgpu
 from tests.data.corpora import make_pairs, side_of, stored_ids, tar_of, translate, zip_of
 from tfmgpu.data import chunks, read_parallel
+from tfmgpu.data.download import file_name
 from tfmgpu.data.text.sources import read_source, sample_lines
 
 PAIRS = make_pairs(12, longest=4)
@@ -194,3 +195,17 @@ def test_the_generic_problem_takes_tmx(tmp_path):
     assert list(problem.text_pairs("eval", tmp_path)) == PAIRS
     with pytest.raises(tfmgpu.Error, match="not en and fr"):
         problem.configure(languages="en,fr").generate_data(tmp_path)
+
+
+def test_two_urls_that_would_be_one_file_are_refused_before_any_is_fetched(tmp_path, server):
+    class Twins(tfmgpu.TranslateProblem):
+        def source_data_files(self, split):
+            return [tuple(f"{server.url}/{split}/data.{side}" for side in ("en", "it"))]
+
+    with pytest.raises(tfmgpu.Error, match="would both be saved as data.en"):
+        Twins().generate_data(tmp_path)
+
+
+def test_a_download_is_named_after_a_path_in_its_query():
+    assert file_name("https://example.org/download.php?f=Books/en-it.tmx.gz") == "en-it.tmx.gz"
+    assert file_name("https://example.org/a/b.tgz?key=x/y&day=1#top") == "b.tgz"

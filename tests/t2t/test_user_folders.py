@@ -289,3 +289,44 @@ def test_datagen_chooses_problems_by_prefix_and_list(capsys, caplog):
     assert commands.datagen([*choice, "--only_list"]) == 0
     assert capsys.readouterr().out.split() == ["algorithmic_identity_decimal40", "text2text_tmpdir"]
     assert commands.datagen(["--problem=nothing*"]) == 2
+
+
+def test_a_subclass_adds_its_own_corpus_and_may_give_its_size_as_in_2017():
+    from tensor2tensor.data_generators import translate_ende, wiki_lm  # noqa: F401
+
+    class Mine(translate_ende.TranslateEndeWmt8k):
+        additional_training_datasets = [["mine.tgz", ("a.en", "a.de")]]
+        targeted_vocab_size = 2**14
+
+    assert Mine().source_data_files("train")[3:] == Mine.additional_training_datasets
+    assert len(Mine().source_data_files("eval")) == 1 and Mine().approx_vocab_size == 2**14
+
+
+def test_what_would_be_read_differently_is_refused():
+    from tensor2tensor.data_generators import text_encoder, translate
+
+    with pytest.raises(tfmgpu.Error, match="_rev"):
+        translate.TranslateProblem(was_reversed=True)
+    with pytest.raises(tfmgpu.Error, match="num_reserved_ids=3"):
+        text_encoder.ByteTextEncoder(num_reserved_ids=3)
+    with pytest.raises(tfmgpu.Error, match="not a local path"):
+        tfmgpu.train(problem="translate", output_dir="gs://bucket/run")
+
+
+def test_data_whose_generation_broke_off_is_not_taken_for_finished(datagen):
+    problem = datagen(TEXT)
+
+    class Twice(type(problem)):
+        name = "mine"
+
+        def generate_data(self, data_dir, tmp_dir, task_id):
+            super().generate_data(data_dir, tmp_dir)
+            Path(tmp_dir, "second_half").read_text()
+
+    with pytest.raises(FileNotFoundError):
+        Twice().generate_data("other", "tmp")
+    assert not Twice().has_split("train", "other")
+    with pytest.raises(FileNotFoundError):
+        Twice().generate_data("other", "tmp")
+    Path("tmp/second_half").touch()
+    assert Twice().generate_data("other", "tmp") and Twice().has_split("train", "other")

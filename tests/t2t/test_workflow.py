@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -180,3 +181,20 @@ def test_the_export_takes_examples_and_returns_the_decoders_ids():
     assert vocabulary.decode(found["outputs"][0]).strip() == best.text
     assert float(found["scores"][0]) == pytest.approx(best.score, abs=1e-4)
     assert version.name.isdecimal()
+
+
+def test_averages_never_go_into_a_trained_run(caplog):
+    shutil.copytree("run", "other")
+    tfmgpu.average("other", 2)
+    assert commands.avg_all(["--model_dir=run", "--output_dir=other", "--n=2"]) == 2
+    assert "holds a trained run" in caplog.text
+
+
+@pytest.mark.slow
+def test_eight_devices_are_all_at_work():
+    trainer = Path(sys.executable).with_name("t2t-trainer")
+    flags = [USR_DIR, *TASK, *RUN[:2], TINY, "--output_dir=eight", "--train_steps=2"]
+    done = subprocess.run([trainer, *flags, "--cpu_devices=8"], capture_output=True, text=True)
+    assert "Devices: 8 (" in done.stderr and "512 tokens per device, 4,096 in all" in done.stderr
+    last = json.loads(Path("eight/metrics.jsonl").read_text().splitlines()[0])
+    assert last["devices"] == 8 and last["tokens"] > 2 * 7 * 400

@@ -44,7 +44,11 @@ def is_url(location: object) -> bool:
 
 def file_name(url: str) -> str:
     """Return the name that a download gets by default: the last part of the URL's path."""
-    return (re.split("[?#]", url)[0] if is_url(url) else url).rpartition("/")[2]
+    if not is_url(url):
+        return url.rpartition("/")[2]
+    path, _, query = url.partition("#")[0].partition("?")
+    is_a_path = "/" in query and "&" not in query  # As in OPUS's download.php?f=Books/en-it.zip.
+    return (query if is_a_path else path).rpartition("/")[2]
 
 
 def download(

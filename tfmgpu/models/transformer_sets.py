@@ -74,6 +74,12 @@ def transformer_base_multistep8() -> HParams:
 
 
 @register_hparams
+def transformer_base_v3() -> HParams:
+    """The same as transformer_base."""
+    return transformer_base()
+
+
+@register_hparams
 def transformer_base_single_gpu() -> HParams:
     """The base model with a small batch and a long warm-up."""
     return _changed(

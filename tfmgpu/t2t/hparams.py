@@ -65,6 +65,10 @@ class T2THParams(HParams):
         if self._is_absent(name):
             self.set_hparam(name, value)
             return
+        if isinstance(value, dict):  # As for bottom, top, loss and modality.
+            if value:
+                raise Error(f"tfmgpu cannot follow the hparam {name}={value!r:.80}. Leave it out.")
+            return
         if not hasattr(self, name):
             self._report_new(name)
         elif type(old := getattr(self, name)) in (bool, int, float) and _is_number(value):

@@ -34,6 +34,16 @@ _MODULES = {
     "utils.t2t_model": "labels",
     "utils.usr_dir": "registry",
 }
+# User files that began as copies of tensor2tensor's import these, and mostly never use them.
+_OFTEN_UNUSED = (
+    "data_generators.algorithmic",
+    "data_generators.all_problems",
+    "data_generators.cleaner_en_xx",
+    "data_generators.wiki_lm",
+    "layers.common_layers",
+    "utils.contrib",
+    "utils.mlperf_log",
+)
 _OWN_MODEL = (
     "Models written on T2TModel and its layers need TensorFlow 1. Use --model=transformer or an "
     "LSTM with your own hparams, or write a Keras model and register it with "
@@ -61,7 +71,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         root, _, name = fullname.partition(".")
         if root != _ROOT:
             return None
-        if name not in _PACKAGES and name not in _MODULES:
+        if name not in (*_PACKAGES, *_MODULES, *_OFTEN_UNUSED):
             raise _lacking(name, [])
         return importlib.machinery.ModuleSpec(fullname, self, is_package=name in _PACKAGES)
 
@@ -77,7 +87,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 return getattr(offered, attribute)
             if attribute.startswith("_"):  # Tools probe every loaded module for such names.
                 raise AttributeError(f"tfmgpu does not provide {module.__name__}.{attribute}.")
-            if offered:
+            if name not in _PACKAGES:
                 raise _lacking(f"{name}.{attribute}", public)
             return importlib.import_module(f"{module.__name__}.{attribute}")
 

@@ -1,6 +1,7 @@
 """The mean of a run's checkpoints, which often scores better than any one of them."""
 
 import dataclasses
+import operator
 import shutil
 from collections.abc import Sequence
 from typing import Any
@@ -59,12 +60,10 @@ def write_run(origin: RunFolder, destination: files.PathLike, checkpoint: Checkp
     """Add a checkpoint to a run like `origin`, which is made in `destination` if need be."""
     record, folder = origin.read_record(), RunFolder(destination)
     record = dataclasses.replace(record, data_dir=str(origin.path / record.data_dir))
-    if folder.has_begun() and not folder.averaged_steps():
+    if folder.metrics_file.exists() or (folder.has_begun() and not folder.averaged_steps()):
         raise Error(f"{folder.path} holds a trained run. Give the averages a folder of their own.")
-    if folder.has_begun() and (folder.read_record().spec, folder.read_record().hparams) != (
-        record.spec,
-        record.hparams,
-    ):
+    identity = operator.attrgetter("problem", "data_id", "random_seed", "spec", "hparams")
+    if folder.has_begun() and identity(folder.read_record()) != identity(record):
         raise Error(f"{folder.path} holds the averages of another run. Choose another folder.")
     with files.explaining_os_errors(), folder.locked():
         for name in record.asset_files():

@@ -33,6 +33,14 @@ class Options:
                 raise unknown_name("argument", name, names)
         return cls(**{name: _plain(value) for name, value in keywords.items() if value is not None})
 
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.name.endswith(("_dir", "_file", "_from")) and re.match(r"\w+://", str(value)):
+                raise Error(
+                    f"--{field.name}={value} is not a local path. Mount it, or copy its files."
+                )
+
     def given(self, group: type["Options"]) -> dict[str, Any]:
         """Return the flags of `group` that were given."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(group)}
@@ -163,6 +171,7 @@ class TrainOptions(Cadence, DeviceOptions, DataOptions):
     """Show the memory that each device would need, and stop. Writes nothing into the run."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in ("train_steps", "micro_batches", *self.given(Cadence)):
             if getattr(self, name) is not None:
                 require_int(f"--{name}", getattr(self, name))

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cache
 from itertools import chain, islice
 from pathlib import Path
@@ -188,6 +188,10 @@ class Text2TextProblem(EncodedText):
     def _pairs(self, data_dir: str, tmp_dir: str, split: str) -> Iterator[Pair]:
         for sample in self.generate_samples(data_dir, tmp_dir, split) or ():
             source, target = map(sample.get, SIDES) if isinstance(sample, Mapping) else (0, 0)
+            with suppress(UnicodeDecodeError):  # Generators from Python 2's time yield bytes.
+                source, target = (
+                    s.decode() if isinstance(s, bytes) else s for s in (source, target)
+                )
             if not (isinstance(source, str) and isinstance(target, str)):
                 raise Error(
                     f"generate_samples of {self.name} yielded {sample!r:.200}. "

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tfmgpu.data.download import file_name, is_url
 from tfmgpu.data.text.problem import Text2TextProblem
 from tfmgpu.data.text.sources import PATH_TYPES, Source, bad_entry, sample_lines
 from tfmgpu.errors import Error
@@ -43,6 +44,7 @@ class TranslateProblem(Text2TextProblem):
     def generate_samples(
         self, data_dir: str, tmp_dir: str, dataset_split: str
     ) -> Iterator[dict[str, str]]:
+        _refuse_namesakes(s for split in self._shards() for s in self._parsed_sources(split))
         sources = self._parsed_sources(dataset_split)
         for source in sources:  # A missing file shows before any is read.
             source.fetch(Path(tmp_dir))
@@ -80,6 +82,19 @@ class TranslateProblem(Text2TextProblem):
             "encoding": self.options.get("encoding"),
             "languages": _languages(self.options),
         }
+
+
+def _refuse_namesakes(sources: Iterable[Source]) -> None:
+    """Refuse two URLs that would be one file in `tmp_dir`, and so be read as the same."""
+    seen: dict[Any, str] = {}
+    for source in sources:
+        for url in filter(is_url, [source.archive] if source.archive else source.names):
+            first = seen.setdefault((file_name(url), source.archive and source.names), url)
+            if first != url:
+                raise Error(
+                    f"{first} and {url} would both be saved as {file_name(url)}. "
+                    "Download them under different names, and give those."
+                )
 
 
 def _languages(options: dict[str, Any]) -> list[str] | None:

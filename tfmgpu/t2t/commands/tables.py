@@ -37,7 +37,7 @@ DEVICES: Table = {
 LOOP: Table = {
     "generate_data": (
         False,
-        "Read the corpus, even if there is data. Missing data is always made.",
+        "Check the data as t2t-datagen would. Missing data is always made.",
     ),
     "random_seed": (int, "Seeds the weights, dropout and the order of the data."),
     "warm_start_from": (str, "A run, or RUN/model.ckpt-STEP, whose weights to start from."),

@@ -1,12 +1,13 @@
 """tensor2tensor's problem classes, as subclasses of ours."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from tfmgpu import data, registry
+from tfmgpu import data
 from tfmgpu.data.shards import shard_names
 from tfmgpu.data.text.lines import say_once
 from tfmgpu.data.text.listed import NumberVocabulary
@@ -15,7 +16,9 @@ from tfmgpu.errors import Error
 from tfmgpu.files import PathLike, make_folder
 from tfmgpu.log import log
 from tfmgpu.t2t.imports import OWN_PROBLEM
+from tfmgpu.t2t.names.compiling import compile_data
 from tfmgpu.t2t.names.generator_utils import UNSHUFFLED_SUFFIX
+from tfmgpu.t2t.names.sets import basic_params1
 from tfmgpu.t2t.names.text_encoder import NUM_RESERVED_TOKENS, encoder_of
 
 _SIDES = ("inputs", "targets")
@@ -36,10 +39,16 @@ class Problem(data.Text2TextProblem):
     """Ids in, ids out. Implement `generate_data`, and `hparams` or `feature_encoders`."""
 
     has_inputs = True
+    datatypes_to_clean = None
+    _was_reversed = _was_copy = _is_generating = False
     _idle = _IDLE
 
     def __init__(self, was_reversed: bool = False, was_copy: bool = False) -> None:
-        """Take tensor2tensor's arguments. The suffixes _rev and _copy do their work here."""
+        if was_reversed or was_copy:
+            raise Error(
+                f"tfmgpu cannot follow was_reversed or was_copy in {self.name}. "
+                f"Leave them out, and use --problem={self.name}_rev or {self.name}_copy."
+            )
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -60,7 +69,8 @@ class Problem(data.Text2TextProblem):
 
     def feature_encoders(self, data_dir: PathLike) -> dict[str, Any]:
         defaults = SimpleNamespace(vocab_size={}, modality={}, input_modality={})
-        model_hparams = registry.hparams("basic")
+        defaults.loss_multiplier, defaults.batch_size_multiplier = 1.0, 1
+        model_hparams = basic_params1()
         model_hparams.data_dir = str(data_dir)
         self.hparams(defaults, model_hparams)
         # In 2017, a modality was a pair of its name and its size.
@@ -92,11 +102,22 @@ class Problem(data.Text2TextProblem):
         name = self.dataset_filename() + ("" if shuffled else UNSHUFFLED_SUFFIX)
         return [str(Path(output_dir, file)) for file in shard_names(name, split, count)]
 
+    def has_split(self, split: str, data_dir: PathLike) -> bool:
+        return not self._broke_off(data_dir) and super().has_split(split, data_dir)
+
+    def _mark(self, data_dir: PathLike) -> Path:
+        """Return the file that exists while a user's own `generate_data` has not ended."""
+        return Path(data_dir, f".{self.dataset_filename()}.unfinished").expanduser()
+
+    def _broke_off(self, data_dir: PathLike) -> bool:
+        return not self._is_generating and self._mark(data_dir).exists()
+
     def _is_finished(self, data_dir: PathLike) -> bool:
         """Say whether whole data is there, which nothing asks to have made in another way."""
         folder = self._folder(data_dir)
         return (
             self.options.keys() <= {"num_shards"}
+            and not self._broke_off(data_dir)
             and folder.exists()
             and folder.is_current(folder.manifest()["fingerprint"])
             and self._given_vocabularies in (None, self.vocabularies(data_dir))
@@ -116,11 +137,22 @@ def _unless_finished(generate: Callable[..., Any]) -> Any:
         self: Problem, data_dir: PathLike, tmp_dir: PathLike | None = None, task_id: int = -1
     ) -> dict[str, Any]:
         if self._is_finished(data_dir):
-            files = Path(data_dir, self.dataset_filename())
-            log.info(f"The data is there already. To make it anew, delete {files}[-.]*.")
-        else:
+            log.info("The data is there already. To make it anew, use an empty --data_dir.")
+            return self.summary(data_dir)
+        folders = str(make_folder(data_dir)), str(make_folder(tmp_dir or data_dir))
+        task = [task_id] * ("task_id" in inspect.signature(generate).parameters)
+        # Our own generation appears whole or not at all, and so needs no mark.
+        marks = not (self._is_generating or generate.__module__.startswith("tfmgpu"))
+        if marks:
+            self._mark(data_dir).touch()
+            self._is_generating = True
+        try:
             with seeded(self.sample_seed):
-                generate(self, str(make_folder(data_dir)), str(make_folder(tmp_dir or data_dir)))
+                generate(self, *folders, *task)
+        finally:
+            self._is_generating &= not marks
+        if marks:
+            self._mark(data_dir).unlink(missing_ok=True)
         return self.summary(data_dir)
 
     return generate_data
@@ -144,6 +176,8 @@ class Text2TextProblem(Problem):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
+        if "targeted_vocab_size" in vars(cls) and not _is_users(cls, "approx_vocab_size"):
+            cls.approx_vocab_size = _MEMBERS_OF_2017["approx_vocab_size"]  # type: ignore[assignment]
         newer = ("generate_samples", "generate_encoded_samples", "source_data_files")
         if "generator" in vars(cls) and not any(_is_users(cls, member) for member in newer):
             for name, member in _MEMBERS_OF_2017.items():
@@ -172,6 +206,15 @@ class Text2TextProblem(Problem):
 
 class TranslateProblem(Text2TextProblem, data.TranslateProblem):
     """Implement `source_data_files`, or as in 2017, `generator`."""
+
+    def generate_samples(
+        self, data_dir: str, tmp_dir: str, dataset_split: str, custom_iterator: Any = None
+    ) -> Any:
+        if custom_iterator is None:
+            return super().generate_samples(data_dir, tmp_dir, dataset_split)
+        name = f"{self.name}-compiled-{'train' if dataset_split == 'train' else 'dev'}"
+        prefix = compile_data(tmp_dir, self.source_data_files(dataset_split), name)
+        return custom_iterator(f"{prefix}.lang1", f"{prefix}.lang2")
 
 
 def _vocab_type_of_2017(self: Text2TextProblem) -> str:

@@ -1,5 +1,7 @@
 """The classes of `data_generators.translate_ende` and its like, for problems to build on."""
 
+from typing import Any
+
 from tfmgpu.t2t.names.base import TranslateProblem
 from tfmgpu_problems import corpora
 
@@ -11,4 +13,11 @@ _CLASSES = (
     corpora.TranslateEnviIwslt32k,
 )
 __all__ = [ours.__name__ for ours in _CLASSES]
-globals().update({c.__name__: type(c.__name__, (TranslateProblem, c), {}) for c in _CLASSES})
+
+
+def _source_data_files(self: Any, split: str) -> list[Any]:
+    return [*self.entries.get(split, []), *self.additional_training_datasets * (split == "train")]
+
+
+_MEMBERS = {"additional_training_datasets": (), "source_data_files": _source_data_files}
+globals().update({c.__name__: type(c.__name__, (TranslateProblem, c), _MEMBERS) for c in _CLASSES})

@@ -17,13 +17,14 @@ _SETS = {
         "transformer_base_single_gpu",
         "transformer_base_v1",
         "transformer_base_v2",
+        "transformer_base_v3",
         "transformer_big",
         "transformer_big_single_gpu",
         "transformer_small",
         "transformer_test",
         "transformer_tiny",
     )
-} | {"transformer_base_v3": "transformer_base"}
+}
 __all__ = ["HParams", "basic_params1", *_SETS]
 
 

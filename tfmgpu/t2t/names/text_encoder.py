@@ -9,6 +9,7 @@ from tfmgpu.data.text import vocabulary as ours
 from tfmgpu.data.text.listed import ByteVocabulary, ListedVocabulary, NumberVocabulary
 from tfmgpu.data.text.subwords import T2TSubwordVocabulary
 from tfmgpu.data.text.vocabulary import EOS_ID, PAD_ID
+from tfmgpu.errors import Error
 
 __all__ = [
     "EOS",
@@ -72,19 +73,29 @@ class TextEncoder:
         return self.vocabulary.vocab_size
 
     def encode(self, s: str) -> list[int]:
+        self._require_usual_ids()
         return self.vocabulary.encode(to_unicode(s))
 
     def decode(self, ids: Iterable[int], strip_extraneous: bool = False) -> str:
+        self._require_usual_ids()
         numbers = strip_ids(map(int, ids), (PAD_ID, EOS_ID) if strip_extraneous else ())
         return getattr(self.vocabulary, "spell", self.vocabulary.decode)(numbers)
 
     def decode_list(self, ids: Iterable[int]) -> list[str]:
         return [self.decode([number]) for number in ids]
 
+    def _require_usual_ids(self) -> None:
+        if self._num_reserved_ids != NUM_RESERVED_TOKENS:
+            raise Error(
+                f"tfmgpu cannot follow num_reserved_ids={self._num_reserved_ids}. Leave it at 2, "
+                "or give the encoder its own encode and decode."
+            )
+
 
 class ByteTextEncoder(TextEncoder):
     def __init__(self, num_reserved_ids: int = NUM_RESERVED_TOKENS) -> None:
-        self.vocabulary = ByteVocabulary()
+        self._num_reserved_ids, self.vocabulary = num_reserved_ids, ByteVocabulary()
+        self._require_usual_ids()
 
 
 class TokenTextEncoder(TextEncoder):

@@ -5,16 +5,22 @@ from typing import Any
 
 from tfmgpu.data import EOS_ID, read_parallel
 from tfmgpu.data.text.lines import read_lines
-from tfmgpu.t2t.names.base import Text2TextProblem
+from tfmgpu.t2t.names.base import Text2TextProblem, TranslateProblem
+from tfmgpu_problems import corpora
 
 __all__ = [
     "Text2TextProblem",
+    "Text2textTmpdir",
     "VocabType",
     "text2text_generate_encoded",
     "text2text_txt_iterator",
     "text2text_txt_tab_iterator",
     "txt_line_iterator",
 ]
+
+
+class Text2textTmpdir(TranslateProblem, corpora.Text2textTmpdir):
+    """Reads {inputs,targets}.{train,eval}.txt from `tmp_dir`."""
 
 
 class VocabType:

@@ -1,17 +1,18 @@
 """`data_generators.translate`, and `data_generators.wmt` as it was called in 2017."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tfmgpu import files
 from tfmgpu.data import EOS_ID as EOS
-from tfmgpu.data.text.sources import read_source
+from tfmgpu.t2t.names import catalogue
 from tfmgpu.t2t.names.base import TranslateProblem
+from tfmgpu.t2t.names.compiling import compile_data
 from tfmgpu.t2t.names.text_problems import text2text_txt_iterator, text2text_txt_tab_iterator
 
 __all__ = [
     "EOS",
+    "TranslateEndeWmt8k",
+    "TranslateEndeWmt32k",
     "TranslateProblem",
     "_compile_data",
     "bi_vocabs_token_generator",
@@ -21,28 +22,9 @@ __all__ = [
     "token_generator",
 ]
 Encoded = Iterator[dict[str, list[int]]]
-
-
-def compile_data(tmp_dir: str, datasets: Sequence[Any], filename: str) -> str:
-    """Write the corpora to FILENAME.lang1 and .lang2 unless they are there; return the prefix."""
-    prefix = files.make_folder(tmp_dir) / filename
-    paths = Path(f"{prefix}.lang1"), Path(f"{prefix}.lang2")
-    if all(path.exists() for path in paths):
-        return str(prefix)
-    with (
-        files.replacing(paths[0]) as first,
-        files.replacing(paths[1]) as second,
-        first.open("w", encoding="utf-8") as sources,
-        second.open("w", encoding="utf-8") as targets,
-    ):
-        for entry in datasets:
-            for pair in filter(all, read_source(entry, tmp_dir)):
-                for stream, text in zip((sources, targets), pair, strict=True):
-                    print(text.replace("\n", " ").replace("\r", " "), file=stream)
-    return str(prefix)
-
-
 _compile_data = compile_data
+TranslateEndeWmt8k = vars(catalogue)["TranslateEndeWmt8k"]
+TranslateEndeWmt32k = vars(catalogue)["TranslateEndeWmt32k"]
 
 
 def bi_vocabs_token_generator(
