@@ -86,6 +86,9 @@ def test_other_ways_to_name_the_same_images(tmp_path):
     shutil.copytree(photos / "train", tmp_path / "deep/train/summer")
     (tmp_path / "deep/bus").symlink_to(photos / "bus")
     (tmp_path / "deep/train/summer/loop").symlink_to(tmp_path / "deep/train")
+    archives.append(
+        [shutil.make_archive(tmp_path / n, "gztar", photos / n) for n in ("bus", "train")]
+    )
     for number, given in enumerate([*archives, sorted(photos.iterdir()), tmp_path / "deep"]):
         assert classify(given).generate_data(tmp_path / str(number)) == expected
 

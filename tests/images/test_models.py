@@ -51,6 +51,7 @@ def rates(changes, batch, steps):
 def test_a_sets_rate_scales_with_the_batch_and_a_given_one_does_not():
     assert rates("", 128, [0, 4, 10, 110, 210, 300]) == [0.01, 0.05, 0.1, 0.05, 0, 0]
     assert rates("", 512, [10]) == [0.4]
+    assert rates("base_learning_rate=0.01", 32768, [10]) == [0.16]
     assert rates("optimizer=adam", 512, [10]) == [0.004]
     assert rates("learning_rate=0.1", 512, [10]) == [0.1]
 

@@ -117,6 +117,9 @@ def test_the_exported_model_answers_as_predict_does(run, flags, tmp_path):
     answers = served.signatures["serving_default"](tf.constant([p.read_bytes() for p in paths]))
     np.testing.assert_allclose(answers["probabilities"], run.probabilities(paths), atol=0.02)
     assert answers["outputs"].numpy()[:2].tolist() == [b"green", b"green"]
+    picture.convert("P").save(paths[0])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="not of 24 bits"):
+        served.signatures["serving_default"](tf.constant([paths[0].read_bytes()]))
 
 
 @pytest.mark.slow
@@ -155,5 +158,10 @@ def test_the_example_of_a_users_own_cnn_and_read_function(strategy, tmp_path, mo
     what = ["--problem=classify_sounds", "--model=small_cnn", "--train", "sounds"]
     assert main(["train", *use, *what, "--train_steps=100", strategy]) == 0
     assert json.loads(capsys.readouterr().out)["dev"]["accuracy"] > 0.9
-    assert main(["predict", *use, "--decode_from_file=sounds/rising/0.wav"]) == 0
-    assert json.loads(capsys.readouterr().out)["outputs"][0]["class"] == "rising"
+    (tmp_path / "new").mkdir()
+    shutil.copy("sounds/rising/0.wav", "new/good.wav")
+    for name in ("damaged.wav", "notes.txt"):
+        (tmp_path / "new" / name).write_text("Not a sound.")
+    assert main(["predict", *use, "--decode_from_file=new"]) == 0
+    outputs = json.loads(capsys.readouterr().out)["outputs"]
+    assert [row["class"] for row in outputs] == [None, "rising"]

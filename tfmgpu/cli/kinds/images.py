@@ -25,7 +25,7 @@ def predict(options: PredictOptions, output: Output) -> None:
     with streams.output_stream(target, source) as stream:
         run = options.open()
         for path, answer in _answers(run, source, options.encoding):
-            row = {"path": path, "class": None, "probability": None}
+            row: dict[str, Any] = {"path": path, "class": None, "probability": None}
             if not isinstance(answer, decoding.Unreadable):
                 best = run.spec.classes[answer.argmax()]
                 row |= {"class": best, "probability": round(float(answer.max()), 4)}
@@ -75,13 +75,15 @@ def _answers(run: Any, source: str | None, encoding: str | None) -> Iterator[tup
     if place.is_dir():
         with explaining_os_errors():
             paths = list(layout.files_under(place))
-        found = 0
-        for path, answer in zip(paths, run._answers(paths), strict=True):
-            if not (isinstance(answer, decoding.Unreadable) and layout.is_side_file(path, answer)):
-                found += 1
-                yield str(path), answer
-        if not found:
-            raise Error(f"{source} holds no images. Give a folder of them, or one image.")
+        answers = dict(zip(paths, run._answers(paths), strict=True))
+        faults = {path: a for path, a in answers.items() if isinstance(a, decoding.Unreadable)}
+        suffixes = {path.suffix.lower() for path in answers.keys() - faults.keys()}
+        for path, fault in faults.items():
+            if layout.is_side_file(path, fault, suffixes):
+                del answers[path]
+        if not answers:
+            raise Error(f"{source} holds no readable image. Give a folder of them, or one image.")
+        yield from ((str(path), answer) for path, answer in answers.items())
         return
     if place.is_file():
         (answer,) = run._answers([place])
@@ -91,8 +93,8 @@ def _answers(run: Any, source: str | None, encoding: str | None) -> Iterator[tup
         if not layout.is_side_file(place, answer):
             raise Error(f"Cannot read {source}: {answer}. Give another image.")
     for lines in streams.input_chunks(source, encoding):
-        paths = [_path(line) for line in lines]
-        yield from zip(paths, run._answers(paths), strict=True)
+        listed = [_path(line) for line in lines]
+        yield from zip(listed, run._answers(listed), strict=True)
 
 
 def _path(line: str) -> str:

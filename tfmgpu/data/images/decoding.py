@@ -92,7 +92,7 @@ def fit(pixels: np.ndarray, shape: Shape) -> np.ndarray:
     """Stretch the whole image to `shape`, and make it grey or colour as that requires."""
     height, width, channels = shape
     if (pixels.shape[2], channels) == (3, 1):
-        pixels = np.atleast_3d(Image.fromarray(pixels).convert("L"))
+        pixels = np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
     if pixels.shape[2] not in (1, channels):
         raise Unreadable(f"it has {pixels.shape[2]} channels, and the model takes {channels}")
     return np.broadcast_to(_resized(pixels, height, width), shape)
@@ -128,5 +128,5 @@ def _resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     if pixels.shape[:2] == (height, width):
         return pixels
     planes = [pixels] if pixels.shape[2] == 3 else list(np.moveaxis(pixels, 2, 0))
-    images = map(Image.fromarray, planes)
-    return np.dstack([image.resize((width, height), Image.Resampling.BILINEAR) for image in images])
+    images = (Image.fromarray(p).resize((width, height), Image.Resampling.BILINEAR) for p in planes)
+    return np.dstack([np.asarray(image) for image in images])

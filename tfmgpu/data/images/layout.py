@@ -27,6 +27,7 @@ _IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".dcm", ".dng"),
 }
+_ARCHIVE_ENDING = re.compile(r"(\.tar)?\.[^.]+$", re.IGNORECASE)
 _NAMES_SHOWN = 50
 
 
@@ -61,11 +62,13 @@ def finding(
                 unpack(place, root)
             elif not place.is_dir():
                 raise Error(f"{place} does not exist. Give a folder with a folder for each class.")
-            found += [
-                File(split, _label(folder), path, str(place / path.relative_to(root)))
-                for split, folder in _class_folders(root, classes)
-                for path in files_under(folder)
-            ]
+            for split, folder in _class_folders(root, classes):
+                is_flat_archive = folder == root != place
+                name = _ARCHIVE_ENDING.sub("", place.name) if is_flat_archive else folder.name
+                found += [
+                    File(split, _label(name), path, str(place / path.relative_to(root)))
+                    for path in files_under(folder)
+                ]
         yield found
 
 
@@ -140,7 +143,7 @@ def _class_folders(root: Path, classes: Collection[str]) -> Iterator[tuple[str, 
             f"{folders[0].name}/ and {folders[1].name}/ have no folders inside. Put each image in "
             f"a folder with the name of its class, such as {folders[0].name}/cat/."
         )
-    elif len(folders) == 1 and _folders(folders[0]) and _label(folders[0]) not in classes:
+    elif len(folders) == 1 and _folders(folders[0]) and _label(folders[0].name) not in classes:
         yield from _class_folders(folders[0], classes)  # As in an archive of one folder.
     else:
         for folder in with_classes:  # "train" may as well be a class of vehicles.
@@ -169,6 +172,6 @@ def _visible(folder: Path) -> list[Path]:
     return [folder / name for name in names if name[0] != "." and name not in _SYSTEM_NAMES]
 
 
-def _label(folder: Path) -> str:
+def _label(name: str) -> str:
     # macOS spells accents apart from their letters, and a name need not be valid UTF-8.
-    return unicodedata.normalize("NFC", os.fsencode(folder.name).decode(errors="backslashreplace"))
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))

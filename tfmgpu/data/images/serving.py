@@ -24,7 +24,11 @@ def function(model: Any, shape: Shape, classes: list[str], takes_files: bool) ->
 
 
 def _decoded(file: tf.Tensor, shape: Shape) -> tf.Tensor:
-    image = tf.cast(tf.io.decode_image(file, expand_animations=False), tf.float32) / 255
+    is_bmp = tf.strings.substr(file, 0, 2) == b"BM"
+    bits = tf.strings.substr(file + bytes(29), 28, 1)
+    message = "TensorFlow misreads a BMP that is not of 24 bits. Send the image as PNG."
+    with tf.control_dependencies([tf.debugging.Assert(~is_bmp | (bits == bytes([24])), [message])]):
+        image = tf.cast(tf.io.decode_image(file, expand_animations=False), tf.float32) / 255
     channels = tf.shape(image)[2]  # Grey or RGB, and then perhaps alpha.
     alpha = tf.where(channels % 2 == 0, image[..., -1:], 1.0)
     colour = tf.gather(image, tf.where(channels < 3, [0, 0, 0], [0, 1, 2]), axis=2)

@@ -19,6 +19,7 @@ from tfmgpu.models.objectives.base import Course, Objective
 
 _SCHEDULES = ("cosine", "piecewise", "constant")
 _BASE_BATCH = 128
+_LARGEST_SCALED_BATCH = 2048  # Past this, a higher rate diverges rather than keeps pace.
 _LARGEST_IMAGE_SIZE = 1024
 
 
@@ -147,6 +148,8 @@ class ImageObjective(Objective):
                 f"scaled to the global batch of {course.global_batch_size:,} from the set's "
                 f"{_base_rate(hparams):g} for {_BASE_BATCH}"
             )
+            if course.global_batch_size > _LARGEST_SCALED_BATCH:
+                origin += f", but no further than to {_LARGEST_SCALED_BATCH:,}"
         log.info(
             f"Learning rate: {self.schedule(hparams, course).peak:.3g}, {origin}; a warm-up of "
             f"{hparams.learning_rate_warmup_steps:,} steps, then {hparams.learning_rate_schedule}."
@@ -172,9 +175,8 @@ def _base_rate(hparams: HParams) -> float:
 
 def _scale(hparams: HParams, course: Course) -> float:
     """SGD's rate grows with the batch; that of the adaptive optimizers, with its square root."""
-    return (course.global_batch_size / _BASE_BATCH) ** (
-        1 if hparams.optimizer.lower() == "sgd" else 0.5
-    )
+    growth = min(course.global_batch_size, _LARGEST_SCALED_BATCH) / _BASE_BATCH
+    return growth if hparams.optimizer.lower() == "sgd" else math.sqrt(growth)
 
 
 OBJECTIVE = ImageObjective()

@@ -53,7 +53,7 @@ class ImageRun(Run):
             problem, split, data_dir = self._held_out()
             batches = self._batches(problem, split, data_dir)
         else:
-            batches = self._batches_of(test if isinstance(test, list | tuple) else [test])
+            batches = self._batches_of([test] if isinstance(test, str | os.PathLike) else test)
         confusion = self._no_counts()
         means = self._weighted_means(self._counting(batches, confusion))
         classes, totals = self.spec.classes, confusion.sum(1).tolist()
@@ -95,7 +95,8 @@ class ImageRun(Run):
             files = [file for file in files if file.split == (split or "train")]
             if not files:
                 raise Error(f"{places[0]} holds no images. Give it a folder for each class.")
-            images, labels = [], []
+            images: list[np.ndarray] = []
+            labels: list[int] = []
             for file, pixels in layout.readable(files, self._reader()):
                 if file.label not in numbers:
                     raise Error(
