@@ -60,6 +60,11 @@ def _layers(model: keras.Model, batch: batches.Batch, micro_batches: int | None)
                 "statistics from one piece of the batch. With micro_batches=1 and no "
                 "accumulation, it takes the whole batch's."
             )
+    elif any(hasattr(layer, "group_size") for layer in norms):  # That of the built-in models.
+        causes.append(
+            "Batch normalization takes its statistics from groups of rows. For the same groups "
+            "on any devices, set the hparam batch_norm_size to a divisor of each device's rows."
+        )
     elif local:
         remedy = "let the batch go in one piece and " if in_pieces else ""
         causes.append(
