@@ -124,7 +124,9 @@ def _draft(
     strategy, strategy_options = _choose_strategy(options, earlier)
 
     # Settled once before the data too, so that a mistake costs no wait.
-    hparams_set, hparams = _choose_hparams(options, model, problem.kind, inherited)
+    is_free = not (inherited or options.hparams_set or isinstance(options.hparams, HParams))
+    guess = objective.first_guess(model) if is_free else None
+    hparams_set, hparams = _choose_hparams(options, model, problem.kind, inherited, guess)
     if earlier:
         if earlier.strategy == strategy == "layer_split" and not hparams.global_batch_size:
             # Splitting that was chosen automatically has fixed the global batch.
@@ -140,7 +142,6 @@ def _draft(
         problem.keep_data()
     data = _ready_data(options, problem, data_dir, earlier)
     recipe = objective.recipe(model, problem, data_dir)
-    is_free = not (inherited or options.hparams_set or isinstance(options.hparams, HParams))
     if is_free and (recipe.hparams_set or recipe.overrides):
         hparams_set, hparams = _choose_hparams(options, model, problem.kind, None, recipe)
         chosen = ",".join(f"{name}={hparams.get(name)}" for name in recipe.overrides)

@@ -64,6 +64,10 @@ class Objective(abc.ABC):
     def recipe(self, name: str, problem: Problem, data_dir: PathLike) -> Recipe:
         """Propose how to train the model `name` on this data."""
 
+    def first_guess(self, name: str) -> Recipe | None:
+        """Return a recipe to check the user's hparams against, before there is data."""
+        return None
+
     def spec(self, problem: Problem, data_dir: PathLike, hparams: HParams) -> Any:
         """Return what the model is told of its inputs and outputs."""
         return problem.spec(data_dir)

@@ -54,6 +54,10 @@ class TextObjective(Objective):
             reason=f"{tokens:,} target tokens",
         )
 
+    def first_guess(self, name: str) -> Recipe | None:
+        suggest = getattr(registry.model(name), "suggest_recipe", None)
+        return suggest and suggest(0)
+
     def try_out(self, name: str, model: keras.Model, spec: TextSpec) -> None:
         batch = {"inputs": tf.fill([2, 3], EOS_ID), "decoder_inputs": tf.fill([2, 4], EOS_ID)}
         outputs = model(batch, training=False)
