@@ -19,7 +19,7 @@ demo: install
 
 # The tests use logical CPU devices, also on a machine with GPUs.
 PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q \
-	--numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
+	--numprocesses=3 --dist=loadfile --no-loadscope-reorder
 
 test: install
 	$(PYTEST) -m "not slow"

@@ -78,23 +78,9 @@ def lines(run, split):
     return [line for line in found if line["split"] == split]
 
 
-def retimed(run, untimed):
-    """Return the train and the dev lines, with the `untimed` steps at the pace of the others."""
-    train, dev = lines(run, "train"), lines(run, "dev")
-    if untimed:
-        clock = {line["step"]: line["wall_s"] for line in train}
-        (first, *_, last), (start, end) = clock, untimed
-        spent = clock[end] - clock[start]
-        pace = (clock[last] - clock[first] - spent) / (last - first - (end - start))
-        for line in train + dev:
-            share = np.clip((line["step"] - start) / (end - start), 0, 1)
-            line["wall_s"] += share * (pace * (end - start) - spent)
-    return train, dev
-
-
-def throughput(train):
+def throughput(run):
     """Return tokens a second by the clock after the first log line, with evaluation and saving."""
-    first, *_, last = train
+    first, *_, last = lines(run, "train")
     return (last["tokens"] - first["tokens"]) / (last["wall_s"] - first["wall_s"])
 
 
@@ -111,8 +97,8 @@ def reached(run, loss):
 def plot(runs, target, file):
     chart = Figure(figsize=(7, 4), layout="constrained")
     axes = chart.subplots()
-    for label, (_, dev) in runs.items():
-        points = np.array([(line["wall_s"] / 60, line["loss"]) for line in dev])
+    for label, run in runs.items():
+        points = np.array([(line["wall_s"] / 60, line["loss"]) for line in lines(run, "dev")])
         axes.plot(*points.T, marker="o", markersize=4, label=label)
     axes.axhline(target, color="grey", linewidth=0.8, linestyle=":")
     axes.set(xlabel="minutes", ylabel="dev loss", xlim=0)
@@ -121,7 +107,7 @@ def plot(runs, target, file):
     chart.savefig(file, dpi=110)
 
 
-def main(corpus, work, rate, mirrored_steps, untimed, with_doctor):
+def main(corpus, work, rate, mirrored_steps, with_doctor):
     job = [
         *("--problem=translate", "--vocab_size=8000", f"--data_dir={work / 'data'}"),
         *("--train", *(str(corpus / f"train.{side}.gz") for side in ("en", "de"))),
@@ -141,22 +127,18 @@ def main(corpus, work, rate, mirrored_steps, untimed, with_doctor):
         return run
 
     whole = f"--train_steps={STEPS}"
-    alone = retimed(train("alone", 1, None, whole), untimed)
-    target, seconds = (alone[1][-1][key] for key in ("loss", "wall_s"))
+    alone = train("alone", 1, None, whole)
+    target, seconds = (lines(alone, "dev")[-1][key] for key in ("loss", "wall_s"))
     periodic = train(
         "periodic", 2, rate, whole, "--strategy=periodic", until=lambda run: reached(run, target)
     )
     halves = f"--train_steps={mirrored_steps}", f"--eval_every={mirrored_steps // 2}"
     mirrored = train("mirrored", 2, rate, *halves, f"--log_every={max(mirrored_steps // 10, 1)}")
-    runs = {
-        "one worker": alone,
-        "two, mirrored": retimed(mirrored, None),
-        "two, periodic": retimed(periodic, None),
-    }
+    runs = {"one worker": alone, "two, mirrored": mirrored, "two, periodic": periodic}
     plot(runs, target, work / "slow-link.png")
-    for label, (log, _) in runs.items():
-        speed = throughput(log)
-        print(f"{label}: {speed:,.0f} tokens/s, {speed / throughput(alone[0]):.2f}x one worker's.")
+    for label, run in runs.items():
+        speed = throughput(run)
+        print(f"{label}: {speed:,.0f} tokens/s, {speed / throughput(alone):.2f}x one worker's.")
     print(f"One worker has dev loss {target:.3f} after {STEPS:,} steps and {seconds:.0f} s.")
     if when := reached(periodic, target):
         print(
@@ -169,7 +151,7 @@ def main(corpus, work, rate, mirrored_steps, untimed, with_doctor):
         # The machine's speed drifts, so each prediction is set against a run right beside it.
         def brief(strategy, steps, every, link=link):
             flags = f"--strategy={strategy}", f"--train_steps={steps}", f"--log_every={every}"
-            return throughput(lines(train(f"{strategy}-{link}", 2, link, *flags), "train"))
+            return throughput(train(f"{strategy}-{link}", 2, link, *flags))
 
         real = {"mirrored": brief("mirrored", 20, 5)}
         found = json.loads(tfmgpu(["doctor", *job, "--json"], 2, link))
@@ -188,12 +170,5 @@ if __name__ == "__main__":
     parser.add_argument("work", type=Path, help="takes the data, the runs and the plot")
     parser.add_argument("--rate", default="100mbit")
     parser.add_argument("--mirrored_steps", type=int, default=30)
-    parser.add_argument(
-        "--untimed",
-        type=int,
-        nargs=2,
-        metavar="STEP",
-        help="hundreds of steps between which the lone worker's machine was not quiet",
-    )
     parser.add_argument("--with_doctor", action="store_true")
     main(**vars(parser.parse_args()))
