@@ -147,20 +147,22 @@ def main(corpus, work, rate, mirrored_steps, with_doctor):
     else:
         print("Periodic does not get there in as many steps.")
 
-    for link in (rate, None) if with_doctor else ():
-        # The machine's speed drifts, so each prediction is set against a run right beside it.
-        def brief(strategy, steps, every, link=link):
-            flags = f"--strategy={strategy}", f"--train_steps={steps}", f"--log_every={every}"
-            return throughput(train(f"{strategy}-{link}", 2, link, *flags))
-
-        real = {"mirrored": brief("mirrored", 20, 5)}
-        found = json.loads(tfmgpu(["doctor", *job, "--json"], 2, link))
-        real["periodic"] = brief("periodic", 50, 25) if link else brief("periodic", 20, 5)
-        for strategy, speed in real.items():
-            foreseen = found["predicted"][strategy]["2"]["throughput"]
+    if with_doctor:
+        brief = "--train_steps=60", "--log_every=10"
+        real = {
+            (rate, "mirrored"): mirrored,
+            (rate, "periodic"): periodic,
+            (None, "mirrored"): train("fast-mirrored", 2, None, *brief),
+            (None, "periodic"): train("fast-periodic", 2, None, *brief, "--strategy=periodic"),
+        }
+        found = {
+            link: json.loads(tfmgpu(["doctor", *job, "--json"], 2, link)) for link in (rate, None)
+        }
+        for (link, strategy), run in real.items():
+            foreseen = found[link]["predicted"][strategy]["2"]["throughput"]
             print(
-                f"doctor, {link or 'unlimited'} ({found['bottleneck']}), {strategy}: "
-                f"predicted {foreseen:,.0f} tokens/s, {foreseen / speed:.2f}x the run's."
+                f"doctor, {link or 'unlimited'} ({found[link]['bottleneck']}), {strategy}: "
+                f"predicted {foreseen:,.0f} tokens/s, {foreseen / throughput(run):.2f}x the run's."
             )
 
 
@@ -169,6 +171,6 @@ if __name__ == "__main__":
     parser.add_argument("corpus", type=Path, help="holds {train,val}.{en,de}.gz")
     parser.add_argument("work", type=Path, help="takes the data, the runs and the plot")
     parser.add_argument("--rate", default="100mbit")
-    parser.add_argument("--mirrored_steps", type=int, default=30)
+    parser.add_argument("--mirrored_steps", type=int, default=50)
     parser.add_argument("--with_doctor", action="store_true")
     main(**vars(parser.parse_args()))
