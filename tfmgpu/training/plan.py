@@ -62,7 +62,7 @@ class Plan:
         except tf.errors.ResourceExhaustedError as error:
             if isinstance(error, Error):
                 raise
-            raise self.too_large("The weights and the optimizer do not fit in memory.") from error
+            raise self.too_large("Out of memory for the weights and the optimizer.") from error
 
     def too_large(self, what: str) -> Error:
         return Error(
