@@ -91,6 +91,7 @@ def test_a_dry_run_shows_memory_and_writes_nothing(tmp_path, capsys):
     assert not flags["output_dir"].exists()
 
 
+@pytest.mark.slow
 def test_verify_passes_the_built_in_model_and_fails_one_that_differs(tmp_path, capsys):
     @tfmgpu.register_model("test_normalised")
     def normalised(spec, hparams):

@@ -57,6 +57,7 @@ def test_every_kind_of_input_gives_every_batch_in_order(on_gpus):
     compare(run)
 
 
+@pytest.mark.slow
 def test_sparse_ragged_and_missing_inputs():
     class Model(keras.Model):
         def __init__(self):

@@ -63,6 +63,7 @@ def branching():
     return model
 
 
+@pytest.mark.slow
 def test_skips_shared_layers_nested_models_and_weighted_outputs():
     y, weights = {"near": Y[:, :1], "far": Y}, np.abs(normal(21))
     stock, split = twins(branching, 4, micro_batches=2, recompute=True)

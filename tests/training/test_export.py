@@ -63,6 +63,7 @@ def test_a_saved_model_also_takes_ids_and_tensor2tensors_examples(run, tmp_path)
         assert (found["scores"].numpy() < 0).all()
 
 
+@pytest.mark.slow
 def test_int8_replaces_an_earlier_export_with_a_smaller_one_that_agrees(run, tmp_path):
     sizes = []
     for quantization in (None, "int8"):

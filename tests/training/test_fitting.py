@@ -45,6 +45,7 @@ def test_layers_are_split_only_if_they_must_be_and_give_the_same_weights(tmp_pat
     assert_same_ending(tmp_path / "mirrored", tmp_path / "layer_split", tolerance=1e-6)
 
 
+@pytest.mark.slow
 def test_a_model_that_fits_at_no_size_gets_advice(tmp_path):
     flags = toy_flags(tmp_path, **CHEAP) | {"hparams": {"batch_size": "auto", "most_tokens": 1}}
     with pytest.raises(tfmgpu.Error, match="No batch_size fits"):

@@ -245,6 +245,7 @@ def test_a_global_batch_trains_alike_on_any_devices(tmp_path):
         assert found == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_periodic_averaging_resumes_between_two_averagings(tmp_path):
     flags = toy_flags(tmp_path, cpu_devices=2, strategy="periodic", averaging_frequency=4)
     flags |= CHEAP | {"train_steps": 10}
