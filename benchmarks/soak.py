@@ -65,7 +65,7 @@ def kill_once(process, run, moment, step, delay):
 
     def has_come():
         nonlocal size
-        if not file.exists() or file.stat().st_mtime < began or size == file.stat().st_size:
+        if not is_training() or size == file.stat().st_size:
             return False
         size = file.stat().st_size
         return any(line["step"] >= step for line in logged(run)[-1:])
@@ -74,11 +74,16 @@ def kill_once(process, run, moment, step, delay):
         while process.poll() is None and not condition():
             time.sleep(pause)
 
-    if moment != "starting":
+    def is_training():
+        return file.exists() and file.stat().st_mtime >= began
+
+    if moment == "starting":
+        wait_for(lambda: is_training() or time.time() > began + delay, 0.01)
+    else:
         wait_for(has_come, 0.01)
     if moment == "writing":
         wait_for(lambda: unfinished(run) - stale, 0.0005)
-    else:
+    elif moment == "training":
         time.sleep(delay)
     if process.poll() is not None:
         return None
