@@ -77,30 +77,41 @@ class Workers:
             self.processes[rank] = process = subprocess.Popen(
                 [*enter, *map(str, command)],
                 env=environment(TF_CONFIG=config, **variables),
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
             )
-            self._stack.callback(process.wait)
+            self._stack.enter_context(process)
             self._stack.callback(process.kill)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
+        self.close()
+
+    def close(self):
+        """Kill the workers."""
         self._stack.close()
+
+    def tell(self, rank, line):
+        """Write a line to a worker's standard input."""
+        os.write(self.processes[rank].stdin.fileno(), f"{line}\n".encode())
 
     def output(self, rank):
         """Return what a worker has written so far."""
         return self._logs[rank].read_text(errors="replace")
+
+    def all_output(self):
+        """Return what all workers have written so far, under headings."""
+        return "\n".join(f"--- worker {rank}\n{self.output(rank)}" for rank in self.processes)
 
     def wait(self, rank, seconds=600):
         """Return a worker's result. The limit only keeps a hang from stopping the tests."""
         try:
             return Result(self.processes[rank].wait(seconds), self.output(rank))
         except subprocess.TimeoutExpired:
-            outputs = [f"--- worker {rank}\n{self.output(rank)}" for rank in self.processes]
-            raise AssertionError("\n".join([f"Worker {rank} hangs.", *outputs])) from None
+            raise AssertionError(f"Worker {rank} hangs.\n{self.all_output()}") from None
 
 
 def run_workers(command, size=2, seconds=600, **variables):

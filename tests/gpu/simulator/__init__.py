@@ -1,0 +1,40 @@
+"""Simulated GPUs, on which TensorFlow's real GPU runtime runs. README.md says what they show."""
+
+from tests.gpu.simulator.build import cuda_compiler, libraries, why_unavailable
+from tests.gpu.simulator.state import counting, reading_zeros, state
+
+__all__ = ["FAULTS", "counting", "reading_zeros", "state", "variables", "why_unavailable"]
+
+FAULTS = ("nccl_fails", "nccl_hangs", "nccl_sums_wrongly", "peer_copies_are_lost")
+
+
+def variables(gpus=2, capability=80, cudnn=91002, fault=None):
+    """Return the environment variables that put a new process on simulated GPUs.
+
+    Args:
+        capability: The compute capability: 75 for 7.5.
+        cudnn: cuDNN's version: 91002 for 9.10.2.
+        fault: One of `FAULTS`.
+    """
+    assert fault in (None, *FAULTS)
+    xla_flags = [
+        f"--xla_gpu_cuda_data_dir={cuda_compiler()}",
+        # These time or inspect kernels.
+        "--xla_gpu_autotune_level=0",
+        "--xla_gpu_enable_triton_gemm=false",
+        "--xla_gpu_enable_command_buffer=",
+        # The machine code never runs.
+        "--xla_gpu_disable_gpuasm_optimizations=true",
+        "--xla_backend_optimization_level=0",
+    ]
+    return {
+        "LD_LIBRARY_PATH": str(libraries()),
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus))),
+        "XLA_FLAGS": " ".join(xla_flags),
+        "TF_CUDNN_USE_AUTOTUNE": "0",
+        "TF_JIT_CACHE_DIR": str(libraries() / "kernels"),
+        "SIMULATED_GPUS": str(gpus),
+        "SIMULATED_CAPABILITY": str(capability),
+        "SIMULATED_CUDNN": str(cudnn),
+        "SIMULATED_FAULT": fault or "",
+    }
