@@ -1,4 +1,4 @@
-/* cuDNN, with one engine for everything, and workspaces of a token size. */
+/* cuDNN, with one engine for everything. Its workspaces have a token size. */
 #include <cudnn.h>
 #include <stdlib.h>
 #include <string.h>
@@ -115,6 +115,21 @@ struct cudnnRNNStruct {
   cudnnDataType_t type;
 };
 
+struct cudnnRNNDataStruct {
+  size_t positions;
+};
+
+static size_t width_of(cudnnDataType_t type) {
+  return type == CUDNN_DATA_DOUBLE ? 8 : type == CUDNN_DATA_FLOAT ? 4 : 2;
+}
+
+cudnnStatus_t cudnnSetRNNDataDescriptor(cudnnRNNDataDescriptor_t data, cudnnDataType_t type,
+                                        cudnnRNNDataLayout_t layout, int longest, int rows,
+                                        int features, const int lengths[], void *padding) {
+  data->positions = (size_t)longest * rows;
+  return CUDNN_STATUS_SUCCESS;
+}
+
 cudnnStatus_t cudnnSetRNNDescriptor_v8(
     cudnnRNNDescriptor_t rnn, cudnnRNNAlgo_t algorithm, cudnnRNNMode_t cell,
     cudnnRNNBiasMode_t bias, cudnnDirectionMode_t direction, cudnnRNNInputMode_t input_mode,
@@ -139,8 +154,7 @@ cudnnStatus_t cudnnGetRNNDescriptor_v8(
 /* TensorFlow checks this size against the weights that it is given. Each gate has two biases. */
 cudnnStatus_t cudnnGetRNNWeightSpaceSize(cudnnHandle_t handle, cudnnRNNDescriptor_t rnn,
                                          size_t *bytes) {
-  size_t width = rnn->type == CUDNN_DATA_DOUBLE ? 8 : rnn->type == CUDNN_DATA_FLOAT ? 4 : 2;
-  *bytes = width * rnn->gates * rnn->units * (rnn->inputs + rnn->units + 2);
+  *bytes = width_of(rnn->type) * rnn->gates * rnn->units * (rnn->inputs + rnn->units + 2);
   return CUDNN_STATUS_SUCCESS;
 }
 
@@ -153,11 +167,13 @@ cudnnStatus_t cudnnGetRNNWeightParams(cudnnHandle_t handle, cudnnRNNDescriptor_t
   return CUDNN_STATUS_SUCCESS;
 }
 
+/* The reserve holds the least that a backward pass needs: each position's gates and its state. */
 cudnnStatus_t cudnnGetRNNTempSpaceSizes(cudnnHandle_t handle, cudnnRNNDescriptor_t rnn,
                                         cudnnForwardMode_t mode, cudnnRNNDataDescriptor_t x,
                                         size_t *work_bytes, size_t *reserve_bytes) {
-  workspace(work_bytes);
-  return workspace(reserve_bytes);
+  size_t reserve = width_of(rnn->type) * (rnn->gates + 1) * rnn->units * x->positions;
+  if (reserve_bytes) *reserve_bytes = mode == CUDNN_FWD_MODE_TRAINING ? reserve : 0;
+  return workspace(work_bytes);
 }
 
 cudnnStatus_t cudnnDropoutGetStatesSize(cudnnHandle_t handle, size_t *bytes) {

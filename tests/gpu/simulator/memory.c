@@ -11,8 +11,9 @@
 
 #include "simulator.h"
 
-#define SPAN (4 * GPU_BYTES)
+#define SPAN (16 * GPU_BYTES)
 #define GRANULE (2ULL << 20)
+#define MAX_CONSTANT_BYTES (16ULL << 20) /* TensorFlow folds none above 10 MB. */
 
 static char *base;
 
@@ -98,8 +99,8 @@ RETURNS_HANDLE(cuDeviceGetDefaultMemPool)
 
 /* A compiled program's constants, whose size is not known here. */
 CUresult cuModuleGetGlobal(CUdeviceptr *pointer, size_t *bytes, CUmodule module, const char *name) {
-  if (pointer) *pointer = next_addresses(2 * GRANULE);
-  if (bytes) *bytes = 2 * GRANULE;
+  if (pointer) *pointer = next_addresses(MAX_CONSTANT_BYTES);
+  if (bytes) *bytes = MAX_CONSTANT_BYTES;
   return CUDA_SUCCESS;
 }
 

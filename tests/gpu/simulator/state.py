@@ -63,6 +63,21 @@ def counting():
 
 
 @contextlib.contextmanager
+def shapes_on_host():
+    """Let graphs run whose shapes are unknown, and which are first called in this block.
+
+    TensorFlow's gradients of sums and means then compute a shape in a GPU kernel, and read it back.
+    """
+    import tensorflow as tf
+
+    tf.config.optimizer.set_experimental_options({"pin_to_host_optimization": True})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({"pin_to_host_optimization": False})
+
+
+@contextlib.contextmanager
 def reading_zeros():
     """Make every read from a GPU give zeros, for code that would be upset by leftovers."""
     before, state().zeroed_read_bytes = state().zeroed_read_bytes, 2**62
