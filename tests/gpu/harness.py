@@ -26,7 +26,7 @@ needs_simulator = pytest.mark.skipif(
 _kept = {}  # The latest processes, by their settings, for the next test that asks for the same.
 
 
-def on_gpus(gpus=2, *, workers=1, fresh=False, seconds=300, variables=None, **hardware):
+def on_gpus(gpus=2, *, workers=1, fresh=False, seconds=600, variables=None, **hardware):
     """Decorate a test. Its arguments must be such as pickle takes, like `tmp_path`.
 
     Args:

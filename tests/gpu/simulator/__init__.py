@@ -1,17 +1,9 @@
 """Simulated GPUs, on which TensorFlow's real GPU runtime runs. README.md says what they show."""
 
 from tests.gpu.simulator.build import cuda_compiler, libraries, why_unavailable
-from tests.gpu.simulator.state import counting, reading_zeros, shapes_on_host, state
+from tests.gpu.simulator.state import counting, state
 
-__all__ = [
-    "FAULTS",
-    "counting",
-    "reading_zeros",
-    "shapes_on_host",
-    "state",
-    "variables",
-    "why_unavailable",
-]
+__all__ = ["FAULTS", "counting", "state", "variables", "why_unavailable"]
 
 FAULTS = ("nccl_fails", "nccl_hangs", "nccl_sums_wrongly", "peer_copies_are_lost")
 

@@ -4,7 +4,7 @@
 
 #include "simulator.h"
 
-struct state simulator_state = {.zeroed_read_bytes = 4};
+struct state simulator_state;
 
 static int number(const char *variable, int fallback) {
   const char *text = getenv(variable);

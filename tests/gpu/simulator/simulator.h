@@ -30,7 +30,6 @@ struct state {
   struct counts counts;
   int64_t bytes_allocated[MAX_GPUS];
   bool has_context[MAX_GPUS];
-  int64_t zeroed_read_bytes;
 };
 
 extern struct state simulator_state;

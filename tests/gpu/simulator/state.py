@@ -1,4 +1,4 @@
-"""What a process on simulated GPUs can learn from them, and change about them."""
+"""What a process on simulated GPUs can learn from them."""
 
 import contextlib
 import ctypes
@@ -36,15 +36,12 @@ class State(ctypes.Structure):
     Attributes:
         bytes_allocated: By GPU: what has been taken from the driver.
         has_context: By GPU: whether it has been touched.
-        zeroed_read_bytes: A read from a GPU of up to this size gives zeros, or if it is a single
-            byte, true. A larger one gives whatever was last copied there.
     """
 
     _fields_ = [
         ("counts", Counts),
         ("bytes_allocated", ctypes.c_int64 * _MAX_GPUS),
         ("has_context", ctypes.c_bool * _MAX_GPUS),
-        ("zeroed_read_bytes", ctypes.c_int64),
     ]
 
 
@@ -60,28 +57,3 @@ def counting():
     yield counted
     for name, _ in Counts._fields_:
         setattr(counted, name, getattr(state().counts, name) - getattr(before, name))
-
-
-@contextlib.contextmanager
-def shapes_on_host():
-    """Let graphs run whose shapes are unknown, and which are first called in this block.
-
-    TensorFlow's gradients of sums and means then compute a shape in a GPU kernel, and read it back.
-    """
-    import tensorflow as tf
-
-    tf.config.optimizer.set_experimental_options({"pin_to_host_optimization": True})
-    try:
-        yield
-    finally:
-        tf.config.optimizer.set_experimental_options({"pin_to_host_optimization": False})
-
-
-@contextlib.contextmanager
-def reading_zeros():
-    """Make every read from a GPU give zeros, for code that would be upset by leftovers."""
-    before, state().zeroed_read_bytes = state().zeroed_read_bytes, 2**62
-    try:
-        yield
-    finally:
-        state().zeroed_read_bytes = before
