@@ -29,6 +29,7 @@ from tfmgpu.distribute import (
 )
 from tfmgpu.distribute.strategy import on_this_host
 from tfmgpu.distribute.workers import link, timing
+from tfmgpu.log import log
 
 CHECKS = {}
 SLOW = set()
@@ -387,13 +388,38 @@ def an_overflow_on_the_last_worker_skips_the_step_on_all(folder, patch):
 
 
 @slow_check
-def input_and_link_as_on_gpus(folder, patch):
+def input_that_is_prefetched_to_the_devices(folder, patch):
     strategy, (x, y) = MultiWorkerMirroredStrategy(), regression(21)
     model, reference = create(mlp, strategy), create(mlp)
-    strategy._on_gpus = True
-    strategy._link = strategy.team._link("on a device", f"CPU:{DEVICES - 1}")
-    assert_close(fit(model, x, y), fit(reference, x, y))
-    assert_close(model.predict(x, batch_size=10, verbose=0), reference(x).numpy())
+    batches = tf.data.Dataset.from_tensor_slices((x, y)).batch(10)
+    batches = strategy.experimental_distribute_dataset(batches)
+    assert_close(fit(model, batches, batch_size=None), fit(reference, x, y))
+    assert_close(model.predict(batches, verbose=0), reference(x).numpy())
+
+
+@check
+def replicas_that_have_parted_are_found_by_all(folder, patch):
+    strategy = MultiWorkerMirroredStrategy()
+    model, is_last = create(mlp, strategy), strategy.team.rank == strategy.team.size - 1
+    kernel, before = model.weights[0], model.get_weights()
+    kernel.assign(before[0] * np.float32(1 + 3e-7 * is_last))
+    strategy.check_replicas(model)
+    assert_close(model.get_weights(), before, 0)  # What rounding did is undone.
+    kernel.assign(before[0] + 0.01 * is_last)
+    with pytest.raises(tfmgpu.Error, match=f"worker {strategy.team.size - 1}: .*kernel' differs"):
+        strategy.check_replicas(model)
+
+
+@check
+def fit_warns_before_it_hides_that_workers_have_parted(folder, patch):
+    def spoil(batch, logs):
+        model.weights[0].assign_add(np.full((5, 4), 0.01 * join_cluster().rank, "f"))
+
+    model, warnings = create(mlp, MultiWorkerMirroredStrategy()), []
+    patch.setattr(log, "warning", warnings.append)
+    spoiling = keras.callbacks.LambdaCallback(on_train_batch_end=spoil)
+    fit(model, *regression(10), epochs=1, callbacks=[spoiling])
+    assert "differs from the chief's" in warnings[0]
 
 
 @slow_check

@@ -1,5 +1,6 @@
 """What becomes of the others when a worker is missing, dies, freezes or leaves."""
 
+import re
 import sys
 
 import pytest
@@ -43,9 +44,34 @@ def test_missing_workers_are_named_after_the_wait():
     command = [sys.executable, "-c", "import tfmgpu; tfmgpu.MultiWorkerMirroredStrategy()"]
     with Workers(command, size=3, ranks=[1], TFMGPU_JOIN_TIMEOUT="6") as workers:
         output = workers.wait(1).output
-    assert "Waiting up to 6 s for worker 0 (localhost:" in output
+    assert "waiting up to 6 s for worker 0 (localhost:" in output
     last = output.strip().splitlines()[-1]
-    assert "Waited 6 s for worker 0 (localhost:" in last and "worker 2 (" in last
+    assert "after 6 s waiting for worker 0 (localhost:" in last and "worker 2 (" in last
+
+
+@slow
+def test_a_worker_that_keeps_another_waiting_is_named():
+    script = (
+        "import time, tfmgpu; team = tfmgpu.distribute.join_cluster();"
+        "time.sleep(10 * team.rank); team.gather()"
+    )
+    waiting, late = run_workers([sys.executable, "-c", script], TFMGPU_STALL_TIMEOUT="4")
+    assert (waiting.status, late.status) == (0, 0)
+    assert re.search(r"Worker 0 has waited \d+ s for worker 1 \(localhost", waiting.output)
+    assert "has waited" not in late.output
+
+
+@slow
+def test_two_chiefs_hear_of_each_other():
+    # Each takes the first address of its own list, as two hosts with the same index would.
+    script = (
+        "import json, os, tfmgpu; config = json.loads(os.environ['TF_CONFIG']);"
+        "config['task']['index'] and config['cluster']['worker'].reverse();"
+        "os.environ['TF_CONFIG'] = json.dumps(config | {'task': {'type': 'worker', 'index': 0}});"
+        "tfmgpu.distribute.join_cluster()"
+    )
+    for status, output in run_workers([sys.executable, "-c", script], seconds=200):
+        assert status and "another process answers as worker 0" in output, output
 
 
 @slow

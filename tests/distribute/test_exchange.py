@@ -1,7 +1,5 @@
 """Sums over devices: by copying, and packed as for NCCL."""
 
-import threading
-
 import keras
 import numpy as np
 import pytest
@@ -17,22 +15,21 @@ from tests.distribute.reference import (
     sentences,
     transfers,
 )
-from tfmgpu.distribute import exchange
+from tfmgpu.distribute import exchange, nccl
 
 CPUS = tuple(f"/device:CPU:{index}" for index in range(3))
-NCCL_SUM = exchange.nccl_sum
+NCCL_SUM = nccl.all_reduce
 
 
 def add_without_nccl(tensors, devices):
-    with tf.Graph().as_default():  # The real op must at least accept these types.
-        NCCL_SUM([tf.zeros([1], tensor.dtype) for tensor in tensors], devices)
+    """Stands in for NCCL, whose values no simulated GPU can show."""
     return [tf.add_n(tensors) for _ in devices]
 
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(("dtype", "error"), [(None, 1e-6), ("bfloat16", 2e-2), ("float16", 2e-3)])
 def test_sums_far_outside_float16s_range(packed, dtype, error, monkeypatch):
-    monkeypatch.setattr(exchange, "nccl_sum", add_without_nccl)
+    monkeypatch.setattr(nccl, "all_reduce", add_without_nccl)
     link = exchange.Exchange(CPUS, dtype)
     link.uses_nccl = packed
     random = np.random.default_rng(0)
@@ -73,7 +70,7 @@ def test_a_bucket_waits_only_for_its_own_gradients(dtype, monkeypatch):
         )
         return calls[-1]
 
-    monkeypatch.setattr(exchange, "nccl_sum", note)
+    monkeypatch.setattr(nccl, "all_reduce", note)
     monkeypatch.setattr(exchange, "BUCKET_BYTES", 40)  # Each layer fills one.
     strategy = tfmgpu.MirroredStrategy(2, gradient_dtype=dtype)
     strategy._exchange.uses_nccl, (x, y) = True, regression(10)
@@ -87,6 +84,22 @@ def test_a_bucket_waits_only_for_its_own_gradients(dtype, monkeypatch):
     model.train_function._traced.graph({0: shard, 1: shard})
     layers_passed = [sum(op.type == "TanhGrad" for op in ancestors(call)) // 2 for call in calls]
     assert layers_passed == [0, 1, 2]
+
+
+@pytest.mark.parametrize("operation", ["SUM", "MEAN"])
+def test_a_layers_all_reduce_is_packed_too(operation, monkeypatch):
+    def reduce():
+        context = tf.distribute.get_replica_context()
+        own = tf.cast(context.replica_id_in_sync_group, tf.float32) + 1
+        rows = tf.IndexedSlices(own * tf.ones([1, 2]), tf.constant([1]), tf.constant([2, 2]))
+        totals = context.all_reduce(operation, [own * tf.ones([2]), rows])
+        return [tf.convert_to_tensor(total) for total in totals]
+
+    monkeypatch.setattr(nccl, "all_reduce", add_without_nccl)
+    strategy, total = tfmgpu.MirroredStrategy(3), 6 if operation == "SUM" else 2
+    strategy._exchange.uses_nccl = True
+    for dense, sparse in strategy.experimental_local_results(tf.function(strategy.run)(reduce)):
+        assert_close([dense, sparse], [np.full(2, total), np.array([[0, 0], [total, total]])])
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -118,22 +131,6 @@ def test_the_form_of_slices_is_chosen_for_each_batch():
         for each in (model, reference):
             each.train_on_batch(ids[:rows], tags[:rows])
     assert_close(model.get_weights(), reference.get_weights())
-
-
-def test_the_nccl_probe_falls_back_aloud(monkeypatch, caplog):
-    probe, release = exchange.nccl_works.__wrapped__, threading.Event()
-    assert not probe(CPUS)  # There is no NCCL kernel for CPUs.
-    assert "NCCL failed" in caplog.text
-    monkeypatch.setattr(exchange, "nccl_sum", lambda tensors, devices: tensors)
-    assert not probe(CPUS)
-    assert "wrong sum" in caplog.text
-    monkeypatch.setattr(exchange, "nccl_sum", add_without_nccl)
-    assert probe(CPUS)
-    monkeypatch.setattr(exchange, "nccl_sum", lambda tensors, devices: release.wait() and tensors)
-    monkeypatch.setattr(exchange, "NCCL_PROBE_SECONDS", 0.1)
-    assert not probe(CPUS)
-    release.set()
-    assert "did not answer" in caplog.text
 
 
 @pytest.mark.gpu

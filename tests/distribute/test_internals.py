@@ -61,7 +61,7 @@ def test_private_attributes_are_still_there():
         (strategy.extended, "_input_workers_with_options"),
         (tf_runtime.context.context(), "enable_collective_ops abort_collective_ops"),
         (tf_runtime.context.context(), "check_collective_ops_peer_health"),
-        (tf_runtime.cross_device_ops, "simple_broadcast"),
+        (tf_runtime.cross_device_ops, "simple_broadcast get_devices_from"),
         (tf_runtime.input_util, "get_distributed_datasets_from_function"),
         (tf_runtime.nested_structure_coder, "encode_structure decode_proto"),
     ]

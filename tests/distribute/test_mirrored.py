@@ -41,10 +41,18 @@ class Batches(keras.utils.PyDataset):
         return BATCHES[index]
 
 
-@pytest.mark.parametrize("on_gpus", [False, True], ids=["cut in the step", "prefetched as on GPUs"])
-def test_every_kind_of_input_gives_every_batch_in_order(on_gpus):
+def test_batches_that_are_prefetched_to_the_devices_come_in_order():
     def run(model):
-        model.distribute_strategy._on_gpus = on_gpus
+        batches = tf.data.Dataset.from_tensor_slices((X, Y)).batch(7)
+        if isinstance(strategy := model.distribute_strategy, tfmgpu.MirroredStrategy):
+            batches = strategy.experimental_distribute_dataset(batches)
+        return fit(model, batches, batch_size=None), model.predict(batches, verbose=0)
+
+    compare(run)
+
+
+def test_every_kind_of_input_gives_every_batch_in_order():
+    def run(model):
         endless = tf.data.Dataset.from_tensor_slices((X, Y)).batch(7).repeat()
         return (
             fit(model, (batch for batch in BATCHES), batch_size=None, epochs=1),

@@ -79,12 +79,3 @@ def free_ports(count: int) -> list[int]:
     """Return ports that nothing on this host listens on."""
     shuffled = random.SystemRandom().sample(_PORTS, len(_PORTS))
     return list(itertools.islice(filter(is_free, shuffled), count))
-
-
-def is_listening(address: str) -> bool:
-    """Return whether something accepts connections at this address."""
-    try:
-        socket.create_connection(split_address(address), timeout=2).close()
-    except OSError:
-        return False
-    return True

@@ -209,7 +209,8 @@ class Averaging(keras_internals.Saveable):
         if key not in self._graphs:
             function = tf.function(lambda: method(*variables), autograph=False)
             self._graphs[key] = function.get_concrete_function()
-        self._graphs[key]()
+        with self._strategy._watched():
+            self._graphs[key]()
 
     def _set_anchors(self, trained: list[AveragedVariable]) -> None:
         for variable in trained:

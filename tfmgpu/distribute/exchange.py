@@ -1,20 +1,16 @@
 """Adding tensors up over devices."""
 
-import concurrent.futures
-import functools
+import contextlib
 import itertools
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tfmgpu.log import log
+from tfmgpu.distribute import nccl, stalls, tf_internals
 
-NCCL_PROBE_SECONDS = 60.0
 BUCKET_BYTES = 2**24  # Enough for NCCL to reach its full rate.
 _FLOAT16_HEADROOM = 2.0**15
-_nccl_names = itertools.count()
 
 
 class Exchange:
@@ -28,8 +24,11 @@ class Exchange:
     def __init__(self, devices: Sequence[str], wire_dtype: str | None) -> None:
         self.devices = tuple(devices)
         self.wire_dtype = wire_dtype and tf.as_dtype(wire_dtype)
-        on_gpus = all(tf.DeviceSpec.from_string(d).device_type == "GPU" for d in devices)
-        self.uses_nccl = on_gpus and len(devices) > 1 and nccl_works(self.devices)
+        self.uses_nccl = nccl.can_join(self.devices)
+
+    def watched(self) -> contextlib.AbstractContextManager[None]:
+        """Return a block for running a graph with these sums, which is reported if it stalls."""
+        return stalls.nccl_watchdog().watching() if self.uses_nccl else contextlib.nullcontext()
 
     def sum(
         self,
@@ -66,7 +65,8 @@ class Exchange:
                     sums[receiver][position] = total
         return sums
 
-    def _each(self, function: Any, values: dict[int, Any]) -> dict[int, Any]:
+    def on_each(self, function: Any, values: dict[int, Any]) -> dict[int, Any]:
+        """Return `function` of each replica's value, computed on that replica's device."""
         results = {}
         for replica, value in values.items():
             with tf.device(self.devices[replica]):
@@ -79,25 +79,25 @@ class Exchange:
         first = next(iter(slices.values()))
 
         def gathered() -> list[tf.IndexedSlices]:
-            rows = self._each(lambda part: _Encoded(part.values, wire), slices)
+            rows = self.on_each(lambda part: _Encoded(part.values, wire), slices)
 
             def join(_: None) -> tf.IndexedSlices:
                 values = tf.concat([part.decode() for part in rows.values()], 0)
                 indices = tf.concat([part.indices for part in slices.values()], 0)
                 return tf.IndexedSlices(values, indices, first.dense_shape)
 
-            return list(self._each(join, dict.fromkeys(receivers)).values())
+            return list(self.on_each(join, dict.fromkeys(receivers)).values())
 
         def summed() -> list[tf.Tensor]:
-            dense = self._each(lambda part: [tf.convert_to_tensor(part)], slices)
+            dense = self.on_each(lambda part: [tf.convert_to_tensor(part)], slices)
             return [total for (total,) in self._sum_dense(dense, receivers, wire).values()]
 
         def gathered_then_dense() -> list[tf.Tensor]:
             joined = dict(zip(receivers, gathered(), strict=True))
-            return list(self._each(tf.convert_to_tensor, joined).values())
+            return list(self.on_each(tf.convert_to_tensor, joined).values())
 
         # Gathering brings a device every sender's rows; summing, the table about twice.
-        counts = self._each(lambda part: static(tf.size(part.indices)), slices)
+        counts = self.on_each(lambda part: static(tf.size(part.indices)), slices)
         smaller = sum(counts.values()) < 2 * static(tf.cast(first.dense_shape[0], tf.int32))
         if keep_sparse or smaller is True:
             totals = gathered()
@@ -113,21 +113,20 @@ class Exchange:
         # NCCL's kernels wait for each other, which eager execution and branches do not allow.
         graph = tf.compat.v1.get_default_graph()
         straight = tf.inside_function() and not getattr(graph, "is_control_flow_graph", False)
-        has_kernel = wire != tf.bfloat16
-        if self.uses_nccl and straight and has_kernel and list(tensors) == list(receivers):
-            return self._sum_in_buckets(tensors, wire)
+        if self.uses_nccl and straight and list(tensors) == list(receivers):
+            return self._sum_in_buckets(tensors, nccl_wire(wire))
         return self._sum_by_copying(tensors, receivers, wire)
 
     def _sum_by_copying(
         self, tensors: dict[int, list[tf.Tensor]], receivers: Sequence[int], wire: Any
     ) -> dict[int, list[tf.Tensor]]:
         """Sum each tensor on one device, in turn. CPU devices share memory: nothing is copied."""
-        sent = self._each(lambda row: [_Encoded(tensor, wire) for tensor in row], tensors)
+        sent = self.on_each(lambda row: [_Encoded(tensor, wire) for tensor in row], tensors)
         totals = []
         for owner, column in zip(itertools.cycle(tensors), zip(*sent.values(), strict=True)):
             with tf.device(self.devices[owner]):
                 totals.append(_Encoded(tf.add_n([part.decode() for part in column]), wire))
-        return self._each(lambda _: [t.decode() for t in totals], dict.fromkeys(receivers))
+        return self.on_each(lambda _: [t.decode() for t in totals], dict.fromkeys(receivers))
 
     def _sum_in_buckets(
         self, tensors: dict[int, list[tf.Tensor]], wire: Any
@@ -148,9 +147,9 @@ class Exchange:
         dtype = tf.float64 if any(t.dtype == tf.float64 for t in like) else tf.float32
         scales: dict[int, Any] = dict.fromkeys(tensors)
         if wire == tf.float16:  # NCCL adds in float16, so the scales must be common to all.
-            peaks = self._each(lambda row: [tf.stack([peak(t) for t in row])], tensors)
+            peaks = self.on_each(lambda row: [tf.stack([peak(t) for t in row])], tensors)
             bounds = self._sum_by_copying(peaks, list(tensors), None)
-            scales = self._each(lambda bound: tf.unstack(scale_for(bound[0])), bounds)
+            scales = self.on_each(lambda bound: tf.unstack(scale_for(bound[0])), bounds)
 
         def rescale(row: list[tf.Tensor], replica: int, operation: Any) -> list[tf.Tensor]:
             if scales[replica] is None:
@@ -170,10 +169,44 @@ class Exchange:
             return rescale(row, replica, tf.divide)
 
         replicas = {replica: replica for replica in tensors}
-        packed = self._each(pack, replicas)
-        totals = nccl_sum(list(packed.values()), [self.devices[r] for r in packed])
+        packed = self.on_each(pack, replicas)
+        totals = nccl.all_reduce(list(packed.values()), [self.devices[r] for r in packed])
         reduced = dict(zip(packed, totals, strict=True))
-        return self._each(unpack, replicas)
+        return self.on_each(unpack, replicas)
+
+
+class Reducer(tf.distribute.ReductionToOneDevice):
+    """Sends `all_reduce` in a layer or a custom step through an `Exchange`.
+
+    TensorFlow's `NcclAllReduce` can hang: see collective_ops.py.
+    """
+
+    def __init__(self, exchange: Exchange) -> None:
+        super().__init__()
+        self._exchange = exchange
+
+    def reduce_implementation(
+        self, reduce_op: Any, per_replica_value: Any, destinations: Any, options: Any
+    ) -> Any:
+        pairs = [(per_replica_value, destinations)]
+        return self.batch_reduce_implementation(reduce_op, pairs, options)[0]
+
+    def batch_reduce_implementation(
+        self, reduce_op: Any, value_destination_pairs: Any, options: Any
+    ) -> list[Any]:
+        devices, pairs = self._exchange.devices, value_destination_pairs
+        if not self._exchange.uses_nccl or not all(
+            value.values[0].dtype.is_floating and tf_internals.are_on(devices, value, destinations)
+            for value, destinations in pairs
+        ):
+            by_copying = super().reduce_implementation
+            return [by_copying(reduce_op, *pair, options) for pair in pairs]
+        replicas = range(len(devices))
+        own = {r: [value.values[r] for value, _ in pairs] for r in replicas}
+        sums = self._exchange.sum(own, replicas, keep_sparse=True)
+        if reduce_op == tf.distribute.ReduceOp.MEAN:
+            sums = self._exchange.on_each(lambda row: [divide(t, len(devices)) for t in row], sums)
+        return [tf_internals.mirrored(column) for column in zip(*sums.values(), strict=True)]
 
 
 class _Encoded:
@@ -202,6 +235,18 @@ def _buckets(tensors: list[tf.Tensor]) -> Iterator[slice]:
             end, size = start, 0
 
 
+def nccl_wire(wire: tf.DType | None) -> tf.DType | None:
+    """Return what NCCL sends for a 16-bit type. TensorFlow's NCCL ops have no bfloat16."""
+    return wire and tf.float16
+
+
+def divide(total: Any, count: int) -> Any:
+    """Return a tensor or slices, divided."""
+    if isinstance(total, tf.IndexedSlices):
+        return tf.IndexedSlices(total.values / count, total.indices, total.dense_shape)
+    return total / count
+
+
 def peak(tensor: tf.Tensor) -> tf.Tensor:
     """Return the largest magnitude."""
     return tf.cast(tf.reduce_max(tf.abs(tensor)), tf.float32)
@@ -216,51 +261,3 @@ def static(scalar: tf.Tensor) -> Any:
     """Return an int if the value is known while tracing, else the tensor."""
     value = tf.get_static_value(scalar)
     return scalar if value is None else int(value)
-
-
-def nccl_sum(tensors: Sequence[tf.Tensor], devices: Sequence[str]) -> list[tf.Tensor]:
-    """Return the sum of one tensor a GPU, on each GPU."""
-    name, sums = f"tfmgpu_{next(_nccl_names)}", []
-    for tensor, device in zip(tensors, devices, strict=True):
-        with tf.device(device):
-            sums.append(
-                tf.raw_ops.NcclAllReduce(
-                    input=tensor, reduction="sum", num_devices=len(devices), shared_name=name
-                )
-            )
-    return sums
-
-
-@functools.cache
-def nccl_works(devices: tuple[str, ...]) -> bool:
-    """Try one small sum, once a process. Broken peer-to-peer links make NCCL hang or err."""
-    outcome: concurrent.futures.Future[bool] = concurrent.futures.Future()
-
-    @tf.function(autograph=False)
-    def add_ones() -> list[tf.Tensor]:
-        ones = []
-        for device in devices:
-            with tf.device(device):
-                ones.append(tf.ones([1024]))
-        return nccl_sum(ones, devices)
-
-    def probe() -> None:
-        try:
-            outcome.set_result(all((s.numpy() == len(devices)).all() for s in add_ones()))
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=probe, name="tfmgpu-nccl-probe", daemon=True).start()
-    try:
-        if outcome.result(NCCL_PROBE_SECONDS):
-            return True
-        problem = "returned a wrong sum"
-    except TimeoutError:
-        problem = f"did not answer within {NCCL_PROBE_SECONDS:g} s"
-    except Exception as error:
-        problem = f"failed ({str(error).strip().partition(chr(10))[0]})"
-    log.warning(
-        f"NCCL {problem}, so gradients are copied between the GPUs instead, which is slower. "
-        "NCCL_DEBUG=INFO shows the cause, and NCCL_P2P_DISABLE=1 often mends it."
-    )
-    return False

@@ -104,8 +104,11 @@ def _end_of_fit(stock: Any, callbacks: Any, logs: Any = None) -> None:
 
 @_hook(keras.callbacks.CallbackList, "on_epoch_end")
 def _end_of_epoch(stock: Any, callbacks: Any, epoch: int, logs: Any = None) -> None:
+    strategy = _strategy_of(callbacks.model)
+    if strategy:
+        strategy._before_epoch_end(callbacks.model)
     stock(callbacks, epoch, logs)
-    if strategy := _strategy_of(callbacks.model):
+    if strategy:
         strategy._on_epoch_end(callbacks.model)
 
 
@@ -133,6 +136,8 @@ def _leave_logs_to_chief(stock: Any, callbacks: Any, model: keras.Model) -> None
 @_hook(keras.callbacks.BackupAndRestore, "_save_model")
 def _leave_saving_to_chief(stock: Any, callback: Any, *args: Any, **kwargs: Any) -> None:
     strategy = _strategy_of(callback.model)
+    if strategy:
+        strategy._warn_of(strategy._find_divergence(callback.model))
     if strategy is None or strategy._writes_files():
         stock(callback, *args, **kwargs)
     if strategy:

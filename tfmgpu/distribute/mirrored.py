@@ -1,18 +1,21 @@
 """Synchronous data parallelism on one host."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tfmgpu.devices import training_devices
-from tfmgpu.distribute import batches, frequency, keras_internals, tf_internals
-from tfmgpu.distribute.exchange import Exchange
+from tfmgpu.distribute import batches, checksums, frequency, keras_internals, tf_internals
+from tfmgpu.distribute.exchange import Exchange, Reducer
 from tfmgpu.distribute.hints import hints_of
 from tfmgpu.distribute.strategy import Strategy
 from tfmgpu.errors import Error, require_int
 from tfmgpu.log import log
+
+Copies = tuple[tf.Variable, ...]
 
 
 class MirroredStrategy(Strategy):
@@ -49,10 +52,11 @@ class MirroredStrategy(Strategy):
         self.gradient_dtype = gradient_dtype
         self.prefetch_buffer = prefetch_buffer
         self._on_gpus = any(tf.DeviceSpec.from_string(d).device_type == "GPU" for d in self.devices)
-        self._exchange = Exchange(self.devices, gradient_dtype)
-        nccl = self._exchange.uses_nccl
-        reducer = tf.distribute.NcclAllReduce() if nccl else tf.distribute.ReductionToOneDevice()
-        super().__init__(self.devices, reducer)
+        self._exchange = self._make_exchange(gradient_dtype)
+        super().__init__(self.devices, Reducer(self._exchange))
+
+    def _make_exchange(self, gradient_dtype: str | None) -> Exchange:
+        return Exchange(self.devices, gradient_dtype)
 
     def experimental_distribute_dataset(
         self, dataset: tf.data.Dataset, options: tf.distribute.InputOptions | None = None
@@ -91,11 +95,28 @@ class MirroredStrategy(Strategy):
             return 0.0
         with tf_internals.outside_any_scope(), self.scope():
             buffers = [tf.Variable(tf.zeros(w.shape, w.dtype)) for w in model.trainable_weights]
-        return frequency.time_exchange(Exchange(self.devices, gradient_dtype), buffers, True)
+        return frequency.time_exchange(self._make_exchange(gradient_dtype), buffers, True)
 
     def _sum_over_hosts(self, tensors: list[tf.Tensor], compress: bool = False) -> list[tf.Tensor]:
         """Return the sums over all workers, which travel in `gradient_dtype` if `compress`."""
         return tensors
+
+    def _watched(self) -> contextlib.AbstractContextManager[None]:
+        return self._exchange.watched()
+
+    def _find_divergence(self, model: keras.Model) -> str | None:
+        for weight, copies in self._equal_copies(model):
+            is_equal = len(copies) == 1 or len(set(map(checksums.checksum, copies))) == 1
+            if not (is_equal or checksums.reconcile(copies[1:], copies[0].read_value())):
+                return f"The devices' copies of {weight.path!r} differ."
+        return None
+
+    def _equal_copies(self, model: keras.Model) -> Iterator[tuple[keras.Variable, Copies]]:
+        """Yield the weights that only an optimizer changes, with copies that should be equal."""
+        for weight in [*model.trainable_weights, *keras_internals.frozen_weights(model)]:
+            stored = keras_internals.stored(weight)
+            if tf_internals.is_mirrored(stored) and stored.dtype.is_floating:
+                yield weight, tf_internals.copies(stored)
 
     def _check(self, model: keras.Model) -> None:
         super()._check(model)

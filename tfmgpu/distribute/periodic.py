@@ -2,15 +2,15 @@
 
 import functools
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfmgpu.distribute import batches, frequency
+from tfmgpu.distribute import batches, frequency, keras_internals
 from tfmgpu.distribute.averaging import Averaging, averaged
-from tfmgpu.distribute.mirrored import MirroredStrategy
+from tfmgpu.distribute.mirrored import Copies, MirroredStrategy
 from tfmgpu.distribute.step import Logs, TrainStep
 from tfmgpu.distribute.tracing import Shards
 from tfmgpu.errors import Error, require_int
@@ -194,6 +194,14 @@ class PeriodicAveragingStrategy(MirroredStrategy):
             fixed = None if self._is_auto else int(self.averaging_frequency)
             vars(model)[_ATTRIBUTE] = self._averaging_class(model, self, fixed)
         return vars(model)[_ATTRIBUTE]
+
+    def _equal_copies(self, model: keras.Model) -> Iterator[tuple[keras.Variable, Copies]]:
+        for weight, copies in super()._equal_copies(model):
+            stored = keras_internals.stored(weight)
+            stored.show_own_values()
+            size = self.group_size if stored.apart else len(copies)
+            for first in range(0, len(copies), size):
+                yield weight, copies[first : first + size]
 
     @staticmethod
     def _choose_frequency(step: float, exchange: float, averaging: float) -> int:

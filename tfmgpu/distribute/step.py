@@ -70,7 +70,10 @@ class Step:
 
     def execute(self, shards: Shards, *options: Hashable) -> Any:
         """Call `run(shards, *options)`, as a graph unless the model runs eagerly."""
-        return (self._run_in_scope if self.is_eager else self._traced)(shards, *options)
+        if self.is_eager:
+            return self._run_in_scope(shards, *options)
+        with self.strategy._watched():
+            return self._traced(shards, *options)
 
     def run(self, shards: Shards, *options: Any) -> Any:
         """The step itself, in cross-replica context."""

@@ -11,8 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfmgpu.cluster import find_cluster
-from tfmgpu.distribute import keras_hooks, keras_internals, step, tf_internals
+from tfmgpu.distribute import checksums, keras_hooks, keras_internals, step, tf_internals
 from tfmgpu.errors import Error
+from tfmgpu.log import log
 
 _stays_local = contextvars.ContextVar("stays_local", default=False)
 
@@ -60,6 +61,14 @@ class Strategy(tf_internals.Strategy):
     def combine_metrics(self, model: keras.Model) -> None:
         """Make the model's metrics cover all workers, as the end of an epoch does."""
 
+    def check_replicas(self, model: keras.Model) -> None:
+        """Raise an error if replicas that should hold the same weights do not.
+
+        In a cluster, all workers call it together.
+        """
+        if divergence := self._find_divergence_anywhere(model):
+            raise Error(f"{divergence} {checksums.ADVICE}")
+
     def distribute_own_rows(self, dataset: tf.data.Dataset) -> Any:
         """Distribute batches that hold only this worker's rows: see `worker_rows`."""
         return self.experimental_distribute_dataset(dataset)
@@ -74,6 +83,23 @@ class Strategy(tf_internals.Strategy):
     def _make_function(self, model: keras.Model, kind: str) -> step.Step:
         return self._steps[kind](model, self)
 
+    def _watched(self) -> contextlib.AbstractContextManager[None]:
+        """Return a block for running a step, which is reported if the devices stall in it."""
+        return contextlib.nullcontext()
+
+    def _find_divergence(self, model: keras.Model) -> str | None:
+        """Return a sentence on a weight that differs between this worker's replicas, if any."""
+        return None
+
+    def _find_divergence_anywhere(self, model: keras.Model) -> str | None:
+        """The same over all workers, which must call it together."""
+        return self._find_divergence(model)
+
+    def _warn_of(self, divergence: str | None) -> None:
+        """Under `fit` it is no error, as the user's own step or callback may be the cause."""
+        if divergence:
+            log.warning(f"{divergence} {checksums.ADVICE}")
+
     def _reseed(self) -> None:
         """Make unseeded draws follow `keras.utils.set_random_seed`."""
         self._seeds.state.assign([_peek_at_random(), 0])
@@ -83,6 +109,9 @@ class Strategy(tf_internals.Strategy):
 
     def _on_train_end(self, model: keras.Model) -> None:
         """Called when `fit` has taken its last step, before the callbacks hear of it."""
+
+    def _before_epoch_end(self, model: keras.Model) -> None:
+        """Called before the callbacks hear of the end of an epoch."""
 
     def _on_epoch_end(self, model: keras.Model) -> None:
         """Called when the callbacks have heard of the end of an epoch."""

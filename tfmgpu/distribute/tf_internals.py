@@ -10,7 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.distribute import distribute_lib, mirrored_strategy, values, values_util
+from tensorflow.python.distribute import (
+    cross_device_ops,
+    distribute_lib,
+    mirrored_strategy,
+    values,
+    values_util,
+)
 from tensorflow.python.eager.polymorphic_function import atomic_function
 
 from tfmgpu.optimizers.colocated import LoneReplica
@@ -274,6 +280,20 @@ def copies(variable: Any) -> tuple[tf.Variable, ...]:
 def is_mirrored(variable: Any) -> bool:
     """Return whether a variable has a copy on each replica, all of which stand for one value."""
     return isinstance(variable, values.MirroredVariable)
+
+
+def mirrored(parts: Sequence[Any]) -> tf.distribute.DistributedValues:
+    """Return one value that has these equal parts on the replicas."""
+    return values.Mirrored(parts)
+
+
+def are_on(devices: Sequence[str], *distributed: Any) -> bool:
+    """Return whether each of these values or destinations has its parts on `devices`, in order."""
+    wanted = [cross_device_ops.get_devices_from(device)[0] for device in devices]
+    return all(
+        [cross_device_ops.get_devices_from(name)[0] for name in names] == wanted
+        for names in map(cross_device_ops.get_devices_from, distributed)
+    )
 
 
 def promise_full_rounds(dataset: tf.distribute.DistributedDataset) -> None:

@@ -11,7 +11,7 @@ from tfmgpu.distribute.batches import Batch
 from tfmgpu.distribute.hints import hints_of
 from tfmgpu.distribute.split import calls
 from tfmgpu.distribute.split.pipeline import Pipeline
-from tfmgpu.distribute.tracing import Shards, Traced
+from tfmgpu.distribute.tracing import Shards
 from tfmgpu.optimizers import flow
 
 
@@ -29,8 +29,8 @@ class _Step(step.Step):
 
     def on_shards(self, shards: Shards) -> Any:
         if self._moves != self.strategy._moves:  # The graphs hold variables that have moved.
-            self._moves, self._traced = self.strategy._moves, Traced(self._run_in_scope)
-            self._sums = {}
+            self._moves, self._sums = self.strategy._moves, {}
+            self._trace_anew()
             self.strategy._gather_slots(self.model)
         try:
             return super().on_shards(shards)

@@ -1,46 +1,61 @@
 """Sums and concatenations over workers, eagerly or in a graph, by TensorFlow's collective ops."""
 
-import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tfmgpu.distribute import exchange, tf_internals
+from tfmgpu.distribute import collective_ops, exchange, tf_internals
 
 Hosts = tuple[int, ...]  # The ranks of the workers that take part.
 
 _MOST_AT_ONCE = 2**26  # Elements. gRPC carries no message above 2 GiB.
 
 
+class Progress:
+    """Counts the collective ops on all links of this process.
+
+    Attributes:
+        begun: For each worker, those that this one has begun with it. Its own entry has them all.
+        ended: How many are over.
+    """
+
+    def __init__(self, workers: int) -> None:
+        with tf_internals.outside_any_scope(), tf.device(tf_internals.HOST):
+            self.begun = tf.Variable(tf.zeros([workers], tf.int64), trainable=False)
+            self.ended = tf.Variable(tf.zeros([], tf.int64), trainable=False)
+
+    def counting(
+        self, op: Callable[[tf.Tensor], tf.Tensor], flat: tf.Tensor, hosts: Hosts
+    ) -> tf.Tensor:
+        """Return `op(flat)`, which these workers run together."""
+        partners = [int(host in hosts) for host in range(self.begun.shape[0])]
+        with tf.device(tf_internals.HOST), tf.control_dependencies([flat]):
+            begun = self.begun.assign_add(partners, read_value=False)
+        with tf.control_dependencies([] if begun is None else [begun]):
+            result = op(flat)
+        with tf.device(tf_internals.HOST), tf.control_dependencies([result]):
+            self.ended.assign_add(1, read_value=False)
+        return result
+
+
 class Link:
     """One channel between the workers, on which all must make the same calls in the same order.
 
-    Workers trace their graphs at different times, so no op is known by when it was traced: its
-    keys follow from the channel's name, from who takes part, and from what is sent.
-
     Args:
         name: The same on all workers, and another for each channel.
-        begun: Counts, for each worker, the ops that this one has begun with it.
-        device: Where the buffers are.
-        nccl: Whether NCCL carries them, and not gRPC.
+        progress: Where its ops are counted, if anywhere.
+        gpu: The GPU from which NCCL carries the buffers. Without one, gRPC does, from the host.
     """
 
     def __init__(
-        self,
-        name: str,
-        rank: int,
-        size: int,
-        begun: tf.Variable | None,
-        device: str = tf_internals.HOST,
-        nccl: bool = False,
+        self, name: str, rank: int, size: int, progress: Progress | None, gpu: str | None = None
     ) -> None:
-        self.rank, self.size, self.device = rank, size, device
-        self._name, self._begun, self._hint = name, begun, "nccl" if nccl else "ring"
-        self._token = begun  # Ops that take the same variable run in the order of their tracing.
-        if device != tf_internals.HOST:
-            with tf_internals.outside_any_scope(), tf.device(device):
-                self._token = tf.Variable(0.0, trainable=False)
+        self.rank, self.size, self.device = rank, size, gpu or tf_internals.HOST
+        self._name, self._progress, self._uses_nccl = name, progress, gpu is not None
+        self._token = collective_ops.make_token(self.device)
+        # Sizes are needed on the host, and reading them from a GPU would stall it.
+        self._for_sizes = Link(f"{name} sizes", rank, size, progress) if gpu else self
 
     def sum(self, values: Sequence[Any], hosts: Hosts | None = None, wire: Any = None) -> list[Any]:
         """Return the sums of the workers' tensors or slices. One buffer travels for each type.
@@ -53,12 +68,12 @@ class Link:
         totals = list(values)
         if len(hosts) == 1:
             return totals
-        if self._hint == "nccl":  # TensorFlow's NCCL has no bfloat16.
+        if self._uses_nccl:
             if any(value.dtype == tf.bfloat16 for value in values):
                 wide = [tf.cast(v, tf.float32) if v.dtype == tf.bfloat16 else v for v in values]
                 sums = zip(self.sum(wide, hosts, wire), values, strict=True)
                 return [tf.cast(total, value.dtype) for total, value in sums]
-            wire = wire and tf.float16
+            wire = exchange.nccl_wire(wire)
         by_type: dict[tf.DType, list[int]] = {}
         with tf.device(self.device):
             scales = self._scales(values, hosts) if wire == tf.float16 else {}
@@ -69,7 +84,7 @@ class Link:
                     by_type.setdefault(_carrier(value.dtype, wire), []).append(index)
             for dtype, indices in by_type.items():
                 flat = [tf.reshape(_encode(values[i], dtype, scales.get(i)), [-1]) for i in indices]
-                sizes = [exchange.static(tf.size(part, tf.int64)) for part in flat]
+                sizes = [exchange.static(tf.size(part)) for part in flat]
                 parts = tf.split(self._reduce(tf.concat(flat, 0), hosts), sizes)
                 for i, part in zip(indices, parts, strict=True):
                     total = _decode(part, values[i].dtype, scales.get(i))
@@ -86,11 +101,12 @@ class Link:
             # There is no op to gather bfloat16, so its bits travel as those of float16.
             sent = tf.cast(tensor, _carrier(tensor.dtype, None))
             sent = tf.bitcast(sent, tf.float16) if sent.dtype == tf.bfloat16 else sent
-            shape = tf.shape(sent, tf.int64)
-            counts = self.stack(shape[:1], hosts)[:, 0]
-            most = tf.maximum(tf.reduce_max(counts), 1)
-            filler = tf.zeros(tf.concat([[most - shape[0]], shape[1:]], 0), sent.dtype)
-            stacked = self.stack(tf.concat([sent, filler], 0), hosts)
+            shape = tf.shape(sent)
+            with tf.device(tf_internals.HOST):
+                counts = tf.unstack(self._for_sizes.stack(shape[0], hosts), len(hosts))
+                missing = tf.reduce_max([*counts, 1]) - shape[0]
+                filler_shape = tf.concat([[missing], shape[1:]], 0)
+            stacked = self.stack(tf.concat([sent, tf.zeros(filler_shape, sent.dtype)], 0), hosts)
             rows = tf.concat([stacked[i, : counts[i]] for i in range(len(hosts))], 0)
             convert = tf.bitcast if tensor.dtype == tf.bfloat16 else tf.cast
             return tf.ensure_shape(convert(rows, tensor.dtype), [None, *tensor.shape[1:]])
@@ -99,7 +115,7 @@ class Link:
         """Return the workers' tensors, which have one shape, along a new first axis."""
         hosts = hosts or tuple(range(self.size))
         with tf.device(self.device):
-            flat = self._run(tf.raw_ops.CollectiveGatherV2, tf.reshape(tensor, [-1]), hosts)
+            flat = self._run(self._group(hosts).all_gather, tf.reshape(tensor, [-1]), hosts)
             return tf.reshape(flat, tf.concat([[len(hosts)], tf.shape(tensor)], 0))
 
     def _reduce(self, flat: tf.Tensor, hosts: Hosts) -> tf.Tensor:
@@ -109,25 +125,16 @@ class Link:
         if size is not None and size > _MOST_AT_ONCE:
             pieces = [flat[i : i + _MOST_AT_ONCE] for i in range(0, size, _MOST_AT_ONCE)]
             return tf.concat([self._reduce(piece, hosts) for piece in pieces], 0)
-        return self._run(tf.raw_ops.CollectiveReduceV2, flat, hosts, merge_op="Add", final_op="Id")
+        return self._run(self._group(hosts).all_reduce, flat, hosts)
 
-    def _run(self, op: Any, flat: tf.Tensor, hosts: Hosts, **options: str) -> tf.Tensor:
-        purpose = repr((self._name, hosts, op.__name__, flat.dtype.name))
-        counted = []
-        if self._begun is not None:
-            with tf.device(tf_internals.HOST), tf.control_dependencies([flat]):
-                partners = [int(host in hosts) for host in range(self.size)]
-                counted = [self._begun.assign_add(partners, read_value=False)]
-        with tf.control_dependencies([op for op in counted if op is not None]):
-            return op(
-                input=flat,
-                group_size=len(hosts),
-                group_key=zlib.crc32(purpose.encode()) >> 1,
-                instance_key=tf.size(flat),  # TensorFlow ties a key to one shape for good.
-                ordering_token=[] if self._token is None else [self._token.handle],
-                communication_hint=self._hint,
-                **options,
-            )
+    def _group(self, hosts: Hosts) -> collective_ops.Group:
+        name = f"{self._name} among {hosts}"
+        return collective_ops.Group(name, len(hosts), self._token, self._uses_nccl)
+
+    def _run(
+        self, op: Callable[[tf.Tensor], tf.Tensor], flat: tf.Tensor, hosts: Hosts
+    ) -> tf.Tensor:
+        return op(flat) if self._progress is None else self._progress.counting(op, flat, hosts)
 
     def _scales(self, values: Sequence[Any], hosts: Hosts) -> dict[int, tf.Tensor]:
         """Return the factors, common to all workers, with which no sum overflows float16."""

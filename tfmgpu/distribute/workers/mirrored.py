@@ -13,7 +13,8 @@ import tensorflow as tf
 
 from tfmgpu.devices import best_precision, gpu_ids, training_devices
 from tfmgpu.devices.hardware import common_precision
-from tfmgpu.distribute import batches, keras_internals, step, tf_internals
+from tfmgpu.distribute import batches, checksums, keras_internals, nccl, step, tf_internals
+from tfmgpu.distribute.exchange import Exchange
 from tfmgpu.distribute.hints import hints_of
 from tfmgpu.distribute.mirrored import MirroredStrategy
 from tfmgpu.distribute.tf_internals import copies
@@ -22,6 +23,7 @@ from tfmgpu.distribute.workers.team import join_cluster
 from tfmgpu.errors import Error
 from tfmgpu.log import log
 
+_COMPARING = "compare the replicas"
 _numbers = itertools.count()
 
 
@@ -81,15 +83,26 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
         allowed = all(gpus) and len({own[0] for own in gpus}) == team.size
         if communication == "nccl" and not allowed:
             raise Error('communication="nccl" needs a GPU for each worker. Use "ring" or "auto".')
-        nccl = allowed and communication != "ring"
-        device = names[0] if nccl else tf_internals.HOST
-        self._link = team._link(f"strategy {team.gather(next(_numbers))[0]}", device, nccl)
+        if communication == "auto":
+            communication = "nccl" if allowed and all(team.gather(nccl.is_enabled())) else "ring"
+        gpu = names[0] if communication == "nccl" else None
+        self._link = team._link(f"strategy {team.gather(next(_numbers))[0]}", gpu)
+        if gpu and team.size > 1:
+            nccl.probe("NCCL between the workers", self._sum_is_right, nccl.ADVICE_BETWEEN_HOSTS)
         self._combined: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # See metrics.py.
         self._equalized: weakref.WeakKeyDictionary[keras.Model, int] = weakref.WeakKeyDictionary()
         self._first_batches: list[int] | None = None  # Fingerprints, until they are compared.
         if team.size > 1:
             self._steps = self._cluster_steps
         return names
+
+    def _sum_is_right(self) -> bool:
+        (total,) = self._link.sum([tf.constant(nccl.probe_values(self.team.rank))])
+        return np.array_equal(total, sum(map(nccl.probe_values, range(self.team.size))))
+
+    def _make_exchange(self, gradient_dtype: str | None) -> Exchange:
+        """Between hosts, only the link between them is worth rounding the gradients for."""
+        return super()._make_exchange(gradient_dtype if self.team.size == 1 else None)
 
     def distribute_datasets_from_function(
         self,
@@ -163,12 +176,38 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
             for copy in each:
                 copy.assign(value)
 
+    def _find_divergence_anywhere(self, model: keras.Model) -> str | None:
+        own = self._find_divergence(model)
+        if self.team.size == 1:
+            return own
+        common = [
+            (weight, each)
+            for weight, each in self._equal_copies(model)
+            if not getattr(keras_internals.stored(weight), "apart", False)
+        ]
+        sums = self.team.gather([checksums.checksum(each[0]) for _, each in common], _COMPARING)
+        differing = [
+            pair for pair, *found in zip(common, *sums, strict=True) if len(set(found)) > 1
+        ]
+        with self.team._explaining():
+            chiefs = self._link.from_chief([each[0].read_value() for _, each in differing])
+        for (weight, each), value in zip(differing, chiefs, strict=True):
+            if not checksums.reconcile(each, value):
+                own = own or f"Its copy of {weight.path!r} differs from the chief's."
+        reports = enumerate(self.team.gather(own, _COMPARING))
+        return next((f"On worker {rank}: {what}" for rank, what in reports if what), None)
+
     def _on_compile(self, model: keras.Model) -> None:
         super()._on_compile(model)
         self._equalize(model)
 
     def _writes_files(self) -> bool:
         return self.team.is_chief
+
+    def _before_epoch_end(self, model: keras.Model) -> None:
+        """Compare the workers now, as they all take the chief's variables after the callbacks."""
+        if self.team.size > 1:
+            self._warn_of(self._find_divergence_anywhere(model))
 
     def _on_epoch_end(self, model: keras.Model) -> None:
         """What a callback does to the chief's variables, or to stop any worker, holds for all."""
@@ -183,7 +222,8 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
         return on_host + timing.measure(self.team, self._link, size)(size)
 
     def _sum_over_hosts(self, tensors: list[tf.Tensor], compress: bool = False) -> list[tf.Tensor]:
-        return self._link.sum(tensors, wire=self._exchange.wire_dtype if compress else None)
+        wire = self.gradient_dtype if compress else None
+        return self._link.sum(tensors, wire=wire and tf.as_dtype(wire))
 
 
 def _way_of_running(model: keras.Model) -> dict[str, Any]:

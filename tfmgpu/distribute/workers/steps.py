@@ -169,7 +169,7 @@ class TrainStep(TestStep, step.TrainStep):
     ) -> Part:
         part = super()._part(outcomes, shares, company)
         own = {replica: outcome.gradients for replica, outcome in outcomes.items()}
-        sums = self.strategy._exchange.sum(own, list(own), compress=True, keep_sparse=True)
+        sums = self.strategy._exchange.sum(own, list(own), keep_sparse=True)
         part |= {"dense": {}, "rows": {}, "indices": {}, "state": self._state(shares, company)}
         for position, gradient in enumerate(next(iter(sums.values()))):
             if isinstance(gradient, tf.IndexedSlices):
@@ -207,8 +207,8 @@ class TrainStep(TestStep, step.TrainStep):
         for position, rows in part["rows"].items():
             shape = tf.constant(list(weights[int(position)].shape))
             own[int(position)] = tf.IndexedSlices(rows, part["indices"][position], shape)
-        positions, wire = sorted(own), self.strategy._exchange.wire_dtype
-        sums = self.strategy._link.sum([own[position] for position in positions], wire=wire)
+        positions = sorted(own)
+        sums = self.strategy._sum_over_hosts([own[p] for p in positions], compress=True)
         by_position = dict(zip(positions, sums, strict=True))
         gradients = [by_position.get(position) for position in range(len(weights))]
         return self._update(dict.fromkeys(self.replicas, gradients))

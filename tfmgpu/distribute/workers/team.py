@@ -19,15 +19,14 @@ import tensorflow as tf
 
 from tfmgpu import devices
 from tfmgpu.cluster import Cluster, addresses, find_cluster
-from tfmgpu.distribute import tf_internals
+from tfmgpu.distribute import tf_internals, timeouts
 from tfmgpu.distribute.workers import tf_runtime
-from tfmgpu.distribute.workers.link import Link
+from tfmgpu.distribute.workers.link import Link, Progress
 from tfmgpu.distribute.workers.watch import Watch
 from tfmgpu.errors import Error
 from tfmgpu.log import log
 from tfmgpu.version import __version__
 
-JOIN_SECONDS = 300.0
 _QUIET_SECONDS = 5.0  # Workers that start together arrive within this time.
 _FIRST_BYTES = 248  # What goes along with a message's length. Most messages need no more.
 _MOST_BYTES = 2**26
@@ -43,14 +42,13 @@ class Team:
 
     def __init__(self, cluster: Cluster | None = None) -> None:
         self.rank, self.size = (cluster.rank, cluster.size) if cluster else (0, 1)
-        self._begun = None
+        self._progress = None
         self._patience: float | None = None  # Seconds to wait for an exchange.
         self._explaining: Callable[[], Any] = contextlib.nullcontext
         self._leave: Callable[[], None] = lambda: None
         if cluster:
-            with tf_internals.outside_any_scope(), tf.device(tf_internals.HOST):
-                self._begun = tf.Variable(tf.zeros([self.size], tf.int64), trainable=False)
-            watch = Watch(cluster, self._begun)
+            self._progress = Progress(self.size)
+            watch = Watch(cluster, self._progress)
             self._explaining, self._leave = watch.explaining, watch.leave
             self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
             threading.Thread(target=self._serve, name="tfmgpu-team", daemon=True).start()
@@ -93,8 +91,8 @@ class Team:
                 f"software, on every host.{''.join(differences)}"
             )
 
-    def _link(self, name: str, device: str = tf_internals.HOST, nccl: bool = False) -> Link:
-        return Link(name, self.rank, self.size, self._begun, device, nccl)
+    def _link(self, name: str, gpu: str | None = None) -> Link:
+        return Link(name, self.rank, self.size, self._progress, gpu)
 
     def _gather_bytes(self, message: bytes) -> list[bytes]:
         if self.size == 1:
@@ -139,7 +137,7 @@ def join_cluster() -> Team:
     cluster = find_cluster()
     if cluster is None:
         return Team()
-    seconds = _join_seconds()
+    seconds = timeouts.join_seconds()
     _start(cluster)
     _wait_for_all(cluster, seconds)
     team = Team(cluster)
@@ -158,14 +156,6 @@ def join_cluster() -> Team:
     seed = team.gather(random.SystemRandom().getrandbits(30))[0]
     tf_runtime.seed_datasets(seed)
     return team
-
-
-def _join_seconds() -> float:
-    text = os.environ.get("TFMGPU_JOIN_TIMEOUT") or str(JOIN_SECONDS)
-    with contextlib.suppress(ValueError):
-        if float(text) > 0:
-            return float(text)
-    raise Error(f"TFMGPU_JOIN_TIMEOUT must be a number of seconds above 0, got {text!r}.")
 
 
 def _start(cluster: Cluster) -> None:
@@ -191,17 +181,36 @@ def _start(cluster: Cluster) -> None:
 
 def _wait_for_all(cluster: Cluster, seconds: float) -> None:
     start, announced = time.monotonic(), False
+    port = addresses.split_address(cluster.addresses[cluster.rank])[1]
+    own = tf_runtime.identify(f"localhost:{port}")
+
+    def has_arrived(rank: int) -> bool:
+        found = tf_runtime.identify(cluster.addresses[rank])
+        is_impostor = rank == cluster.rank and own and found != own
+        if found and (found.rank != rank or is_impostor):
+            time.sleep(_QUIET_SECONDS)  # So that the others can find the same, and say so.
+            raise Error(
+                f"This process is worker {cluster.rank}, and at the address of "
+                f"{cluster.name(rank)} {'it' if found == own else 'another process'} answers as "
+                f"worker {found.rank}. Give every host the same cluster, and its own index."
+            )
+        return found is not None
+
     missing = [rank for rank in range(cluster.size) if rank != cluster.rank]
-    while missing := [r for r in missing if not addresses.is_listening(cluster.addresses[r])]:
+    while True:
+        has_arrived(cluster.rank)  # A host need not be able to reach its own address.
+        missing = [rank for rank in missing if not has_arrived(rank)]
+        if not missing:
+            return
         waited, names = time.monotonic() - start, ", ".join(map(cluster.name, missing))
         if waited > seconds:
             raise Error(
-                f"Waited {seconds:g} s for {names} in vain. Start the same command for every "
-                "worker, and check that the hosts can reach these ports. TFMGPU_JOIN_TIMEOUT "
-                "sets the wait, in seconds."
+                f"Timed out after {seconds:g} s waiting for {names}. Start the same command for "
+                "every worker, each with its own index, and check that the hosts can reach these "
+                "ports. TFMGPU_JOIN_TIMEOUT sets the wait, in seconds."
             )
         if waited > _QUIET_SECONDS and not announced:
-            log.info(f"Waiting up to {seconds:g} s for {names}.")
+            log.info(f"Worker {cluster.rank} is waiting up to {seconds:g} s for {names}.")
             announced = True
         time.sleep(0.2)
 

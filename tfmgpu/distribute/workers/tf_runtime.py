@@ -5,9 +5,11 @@ tests/distribute/test_internals.py fails when a release moves one.
 
 import contextlib
 import random
+import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import grpc
 import tensorflow as tf
 from tensorflow.core.protobuf import struct_pb2
 from tensorflow.python.data.util import random_seed
@@ -15,7 +17,7 @@ from tensorflow.python.distribute import cross_device_ops, input_util, values
 from tensorflow.python.eager import context
 from tensorflow.python.saved_model import nested_structure_coder
 
-from tfmgpu.distribute import tf_internals
+from tfmgpu.distribute import exchange, tf_internals
 
 
 def start_server(addresses: Sequence[str], rank: int) -> None:
@@ -44,6 +46,24 @@ def answers(rank: int, seconds: float) -> bool:
     except tf.errors.OpError:
         return False
     return True
+
+
+class Identity(NamedTuple):
+    """Who a server is. Its devices have random numbers that tell it from any other process."""
+
+    rank: int
+    devices: bytes
+
+
+def identify(address: str) -> Identity | None:
+    """Return the worker that listens at an address, or None if none answers there."""
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            devices = channel.unary_unary("/tensorflow.WorkerService/GetStatus")(b"", timeout=2)
+        except grpc.RpcError:
+            return None
+    task = re.search(rb"/task:(\d+)/", devices)
+    return Identity(int(task[1]), devices) if task else None
 
 
 def abort_collectives(reason: str) -> None:
@@ -144,7 +164,7 @@ class Extended(tf_internals.Extended):
             own = [self._sum_of_replicas(value) for value, _ in pairs]
             totals = self._link.sum(own, self.hosts)
             if reduce_op == tf.distribute.ReduceOp.MEAN:
-                totals = [_divide(total, self._num_replicas_in_sync) for total in totals]
+                totals = [exchange.divide(total, self._num_replicas_in_sync) for total in totals]
         return [
             cross_device_ops.simple_broadcast(total, destinations, always_mirrored=True)
             for total, (_, destinations) in zip(totals, pairs, strict=True)
@@ -187,9 +207,3 @@ class Extended(tf_internals.Extended):
             value_fn(tf.distribute.experimental.ValueContext(r, self.all_replicas)) for r in own
         ]
         return tf.nest.map_structure(lambda *leaves: values.PerReplica(leaves), *parts)
-
-
-def _divide(total: Any, count: int) -> Any:
-    if isinstance(total, tf.IndexedSlices):
-        return tf.IndexedSlices(total.values / count, total.indices, total.dense_shape)
-    return total / count

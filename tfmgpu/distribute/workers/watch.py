@@ -1,4 +1,4 @@
-"""Notices a worker that has died, frozen or left, names it, and ends this process."""
+"""Notices a worker that has died, frozen, left or keeps this one waiting, and names it."""
 
 import atexit
 import contextlib
@@ -12,8 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfmgpu.cluster import Cluster
+from tfmgpu.distribute import nccl
+from tfmgpu.distribute.stalls import StallTimer
 from tfmgpu.distribute.workers import tf_runtime
-from tfmgpu.distribute.workers.link import Link
+from tfmgpu.distribute.workers.link import Link, Progress
 from tfmgpu.log import log
 
 PULSE_SECONDS = 1.0
@@ -30,13 +32,11 @@ class Watch:
 
     A worker whose program has ended waits for the others, who may still be fetching from it.
     They go on as long as they like, and fail only if they begin an exchange that it never did.
-
-    Args:
-        begun: The counts that the links of this process keep.
     """
 
-    def __init__(self, cluster: Cluster, begun: tf.Variable) -> None:
-        self._cluster, self._begun = cluster, begun
+    def __init__(self, cluster: Cluster, progress: Progress) -> None:
+        self._cluster, self._progress = cluster, progress
+        self._stall_timer = StallTimer()
         self._link = Link("pulse", cluster.rank, cluster.size, None)
         self._others = [rank for rank in range(cluster.size) if rank != cluster.rank]
         self._state = _WORKING
@@ -69,7 +69,7 @@ class Watch:
             while not self._known[:, -1].all():
                 self._leaving.wait(PULSE_SECONDS)
                 state = self._state  # Before the counts, which are final only once it is set.
-                own = tf.constant([*self._begun.numpy(), state], tf.int64)
+                own = tf.constant([*self._progress.begun.numpy(), state], tf.int64)
                 self._known, self._heard = self._link.stack(own).numpy(), time.monotonic()
             self._over.set()
 
@@ -82,7 +82,8 @@ class Watch:
                     self._over.set()
                 continue
             failed_for += PULSE_SECONDS / 4 * (_FAILED in known[:, -1])
-            begun = self._begun.numpy()
+            begun = self._progress.begun.numpy()
+            self._report_stall(begun, known)
             for rank in self._others:
                 if known[rank, -1] and begun[rank] > known[rank, me]:
                     self._end(rank, "ended while this worker still needed it")
@@ -98,6 +99,26 @@ class Watch:
                 self._end(lost, "is lost: it was killed, is frozen, or cannot be reached")
             elif self._state and self._is_broken() and self._silence() > 3 * PULSE_SECONDS:
                 self._over.set()
+
+    def _report_stall(self, begun: np.ndarray, known: np.ndarray) -> None:
+        me, ended = self._cluster.rank, int(self._progress.ended.numpy())
+        seconds = self._stall_timer.overdue(ended if begun[me] > ended else None)
+        if seconds is None:
+            return
+        late = [self._cluster.name(rank) for rank in self._others if known[rank, me] < begun[rank]]
+        if late:
+            cause = (
+                f"for {', '.join(late)} to reach the same exchange. All workers are alive. Look "
+                "there for slow input or a slow callback, a long compilation, or a message that "
+                "its own GPUs are waiting."
+            )
+        else:
+            cause = (
+                "in an exchange that all workers have reached. Unless the link is that slow, no "
+                f"data is getting through. {nccl.ADVICE_BETWEEN_HOSTS}"
+            )
+        # As an error, since the trainer hides the warnings of all workers but the chief.
+        log.error(f"tfmgpu: Worker {me} has waited {seconds:.0f} s {cause}")
 
     def _silence(self) -> float:
         return time.monotonic() - self._heard

@@ -1,0 +1,58 @@
+"""Two workers with two GPUs each, which NCCL joins within each worker and between them."""
+
+import keras
+import pytest
+
+import tfmgpu
+from tests.distribute.reference import create, fit, mlp, regression, sentences
+from tests.gpu import simulator
+from tests.gpu.harness import on_gpus
+from tests.gpu.steps import last_step, own_step, synchronized, tagger
+from tests.gpu.values import weights_as_zeros
+
+two_by_two = on_gpus(4, workers=2)
+STRATEGIES = {
+    "mirrored": lambda **options: tfmgpu.MultiWorkerMirroredStrategy(**options),
+    "ring": lambda **options: tfmgpu.MultiWorkerMirroredStrategy(communication="ring", **options),
+    "periodic": lambda **options: tfmgpu.MultiWorkerPeriodicAveragingStrategy(
+        averaging_frequency=2, warmup_steps=1, outer_momentum=0.5, **options
+    ),
+    "periodic by itself": lambda **options: tfmgpu.MultiWorkerPeriodicAveragingStrategy(**options),
+}
+
+
+@two_by_two
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_fit_evaluate_and_predict(name):
+    strategy, (x, y) = STRATEGIES[name](jit_compile=False), regression(24)
+    model = create(mlp, strategy)
+    with simulator.counting() as counts, weights_as_zeros():
+        fit(model, x, y, batch_size=8, validation_data=(x[:8], y[:8]))
+    assert model.predict(x, batch_size=8, verbose=0).shape == y.shape
+    assert len(strategy.devices) == 2 and counts.collectives
+
+
+@two_by_two
+def test_a_short_batch_may_leave_a_worker_idle():
+    model = create(mlp, tfmgpu.MultiWorkerMirroredStrategy(jit_compile=False))
+    with weights_as_zeros():
+        fit(model, *regression(6), batch_size=4, epochs=1)
+
+
+@two_by_two
+@pytest.mark.parametrize("build", [tagger, own_step, synchronized])
+def test_steps_in_which_replicas_meet(build):
+    model = create(build, tfmgpu.MultiWorkerMirroredStrategy(jit_compile=False))
+    assert last_step(model, *(sentences if build is tagger else regression)(8)).collectives
+
+
+@two_by_two
+def test_16_bits_are_for_the_link_between_hosts_alone():
+    def bytes_for_each_weight(communication, dtype):
+        options = {"communication": communication, "gradient_dtype": dtype, "jit_compile": False}
+        model = create(lambda: mlp(keras.layers.Dense(400)), STRATEGIES["mirrored"](**options))
+        return round(last_step(model, *regression(8)).collective_bytes / model.count_params())
+
+    # Two GPUs send 4 bytes within the host. The first also sends 2 to the other worker.
+    assert bytes_for_each_weight("ring", "bfloat16") == 2 * 4
+    assert bytes_for_each_weight("nccl", "bfloat16") == 2 * 4 + 2
