@@ -1,34 +1,25 @@
 """A local web server for the download tests, which can reach nothing else."""
 
 import threading
-import urllib.error
-import urllib.request
-import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
+import pooch
 import pytest
-
-from tfmgpu.data import download
+import requests
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        server, asked = self.server, self.headers.get("Range")
-        server.requests.append((self.path, asked))
+        server = self.server
+        server.requests.append(self.path)
         if (content := server.files.get(self.path[1:])) is None:
             self.send_error(404)
             return
-        start = int(asked[6:-1]) if asked and server.resumes else 0
-        if start and start >= len(content):
-            self.send_error(416)
-            return
-        self.send_response(206 if start else 200)
-        self.send_header("ETag", f'"{zlib.crc32(content)}"')
-        self.send_header("Content-Length", str(len(content) - start))
-        if start:
-            self.send_header("Content-Range", f"bytes {start}-{len(content) - 1}/{len(content)}")
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(content)))
         self.end_headers()
-        self.wfile.write(content[start : server.breaks_at.pop(0) if server.breaks_at else None])
+        self.wfile.write(content[: server.breaks_at.pop(0) if server.breaks_at else None])
 
     def log_message(self, *_):
         pass
@@ -37,25 +28,25 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def no_network(monkeypatch):
     def refuse(*_, **__):
-        raise urllib.error.URLError("no network")
+        raise requests.ConnectionError("no network")
 
-    monkeypatch.setattr(urllib.request, "urlopen", refuse)
+    monkeypatch.setattr(requests, "get", refuse)
+    monkeypatch.setattr(pooch.core, "time", SimpleNamespace(sleep=lambda _: None))
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(monkeypatch, no_network):
     """Serves `files`. Each of `breaks_at` is the byte at which one answer breaks off."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as made:
-        made.files, made.requests, made.breaks_at, made.resumes = {}, [], [], True
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as made, requests.Session() as session:
+        made.files, made.requests, made.breaks_at = {}, [], []
         made.url = f"http://127.0.0.1:{made.server_port}"
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        session.trust_env = False  # No proxy.
 
-        def urlopen(request, timeout):
-            assert request.full_url.startswith(f"{made.url}/")
-            return opener.open(request, timeout=timeout)
+        def get(url, **options):
+            assert url.startswith(f"{made.url}/")
+            return session.get(url, **options)
 
-        monkeypatch.setattr(urllib.request, "urlopen", urlopen)
-        monkeypatch.setattr(download, "_PAUSE_SECONDS", 0)
+        monkeypatch.setattr(requests, "get", get)
         threading.Thread(target=made.serve_forever, args=[0.01], daemon=True).start()
         yield made
         made.shutdown()

@@ -8,7 +8,6 @@ import pytest
 
 import tfmgpu
 from tests.data.corpora import tar_of, zip_of
-from tfmgpu.data import download as downloads
 from tfmgpu.data.archives import unpack
 from tfmgpu.data.download import download
 
@@ -21,8 +20,7 @@ def visible(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
-def test_several_at_once_fetch_once_and_show_progress(server, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(downloads, "_LOG_SECONDS", 0)
+def test_several_at_once_fetch_once(server, tmp_path):
     server.files["a.bin?raw=1"] = CONTENT
     url, sha256 = f"{server.url}/a.bin?raw=1", hashlib.sha256(CONTENT).hexdigest()
     with ThreadPoolExecutor(3) as pool:
@@ -30,32 +28,21 @@ def test_several_at_once_fetch_once_and_show_progress(server, tmp_path, monkeypa
     assert paths == {tmp_path / "a.bin"}
     assert visible(tmp_path) == {"a.bin": CONTENT}
     assert len(server.requests) == 1
-    assert "5.0 kB of 5.0 kB (100%)" in caplog.text
+    (tmp_path / "usual").touch()
+    assert (tmp_path / "a.bin").stat().st_mode == (tmp_path / "usual").stat().st_mode
 
 
-@pytest.mark.parametrize("resumes", [True, False])
-def test_a_broken_connection_is_taken_up_again(resumes, server, tmp_path):
-    server.files["a"], server.breaks_at, server.resumes = CONTENT, [1000, 3000], resumes
-    assert download(f"{server.url}/a", tmp_path).read_bytes() == CONTENT
-    assert [asked for _, asked in server.requests] == [None, "bytes=1000-", "bytes=3000-"]
-
-
-@pytest.mark.parametrize(
-    "later", [CONTENT, CONTENT[::-1], CONTENT[:10]], ids=["same", "new", "short"]
-)
-def test_a_later_call_resumes_only_the_same_file(later, server, tmp_path):
-    server.files["a"], server.breaks_at = CONTENT, [1000] * 4
-    with pytest.raises(tfmgpu.Error, match="1,000 of 5,000 bytes"):
+def test_a_broken_connection_is_tried_again_and_leaves_no_part(server, tmp_path):
+    server.files["a"], server.breaks_at = CONTENT, [1000] * 5
+    with pytest.raises(tfmgpu.Error, match="Cannot download"):
         download(f"{server.url}/a", tmp_path)
-    assert not (tmp_path / "a").exists()
-    server.files["a"] = later
+    assert not visible(tmp_path)
     download(f"{server.url}/a", tmp_path)
-    assert visible(tmp_path) == {"a": later}
-    assert server.requests[-1][1] == ("bytes=1000-" if later == CONTENT else None)
+    assert visible(tmp_path) == {"a": CONTENT}
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("absent", "404"), ("page.tgz", "a web page"), ("a", "SHA-256")]
+    ("name", "message"), [("absent", "404"), ("page.tgz", "a web page"), ("a", "SHA256")]
 )
 def test_a_wrong_file_is_not_kept(name, message, server, tmp_path):
     server.files |= {"a": CONTENT, "page.tgz": b"<!DOCTYPE html><p>Moved"}
@@ -108,8 +95,15 @@ def test_links_are_never_made(tmp_path):
 @pytest.mark.parametrize("pack", [tar_of, zip_of])
 def test_a_damaged_archive_leaves_nothing(pack, tmp_path):
     whole = pack(FILES | {"big": CONTENT})
-    for damaged in whole[:-600], whole[:2000] + b"!!" + whole[2002:], b"plain text":
+    for damaged in whole[:-600], whole[:2000] + b"!!" + whole[2002:]:
         (tmp_path / "archive").write_bytes(damaged)
-        with pytest.raises(tfmgpu.Error, match="is damaged"):
+        with pytest.raises(tfmgpu.Error, match="is damaged.*Replace it"):
             unpack(tmp_path / "archive", tmp_path / "tmp")
         assert not visible(tmp_path / "tmp")
+
+
+def test_a_file_that_is_no_archive_is_not_called_damaged(tmp_path):
+    (tmp_path / "labels.csv").write_text("file,label\na.png,cat\n")
+    with pytest.raises(tfmgpu.Error, match="labels.csv is not a tar or zip archive") as caught:
+        unpack(tmp_path / "labels.csv", tmp_path / "tmp")
+    assert "delete" not in str(caught.value).lower()

@@ -8,19 +8,15 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
-from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO
 
-from tfmgpu.data.chunks import CHUNK_BYTES
 from tfmgpu.data.download import locked
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike, explaining_os_errors, make_folder
 from tfmgpu.log import log
 
-_Member = tuple[str, Callable[[], IO[bytes] | None]]
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
 _NAMES_SHOWN = 8
 
@@ -43,17 +39,17 @@ def unpack(
         raise Error(f"The archive {archive} does not exist. Put it there, or check the path.")
     log.info(f"Unpacking {archive}.")
     with explaining_os_errors(), _staging(folder, archive) as staging:
-        try:
-            staged = _stage(archive, staging, patterns)
-        except _DAMAGE as error:
-            if getattr(error, "errno", None):  # The disk's fault, not the archive's.
-                raise
-            reason = str(error).partition("\n")[0].rstrip(":")
-            raise Error(
-                f"{archive} is damaged, cut short, or no tar or zip archive ({reason}). "
-                "Delete it, and download or copy it again."
-            ) from error
-        places = {folder / name: path for name, path in staged.items()}
+        names = _extract(archive, staging, patterns)
+        places = {folder / name: staging / name for name in names if (staging / name).is_file()}
+        for pattern in patterns or ():
+            if not any(
+                _matches(str(path.relative_to(staging)), pattern) for path in places.values()
+            ):
+                shown = ", ".join(names[:_NAMES_SHOWN]) + (", ..." if names[_NAMES_SHOWN:] else "")
+                raise Error(
+                    f"{archive} has no file {pattern}; it holds {shown or 'nothing'}. "
+                    "Check the name, and that this is the right archive."
+                )
         for place, path in places.items():
             if place.exists() and not filecmp.cmp(place, path, shallow=False):
                 raise Error(
@@ -78,66 +74,63 @@ def _staging(folder: Path, archive: Path) -> Iterator[Path]:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _stage(archive: Path, staging: Path, patterns: Sequence[str] | None) -> dict[str, Path]:
-    """Copy the wanted members to files that are named by number, not by the archive."""
-    staged = {}
-    shown: list[str] = []
-    for number, (stored_name, open_member) in enumerate(_members(archive)):
+def _extract(archive: Path, staging: Path, patterns: Sequence[str] | None) -> list[str]:
+    """Extract the files that `patterns` match, and return the names of all."""
+    names = []
+
+    def wanted(stored_name: str) -> bool:
         name = PurePosixPath(stored_name)
         if name.is_absolute() or ".." in name.parts:
             raise Error(
                 f"{archive} holds {stored_name!r}, which would land outside the folder, so "
                 "nothing was unpacked. Get the files from a source that you trust."
             )
-        shown = [*shown, str(name)][: _NAMES_SHOWN + 1]
-        wanted = patterns is None or any(_matches(str(name), pattern) for pattern in patterns)
-        if wanted and (member := open_member()):
-            staged[str(name)] = path = staging / str(number)
-            with member, path.open("wb") as file:
-                shutil.copyfileobj(member, file, CHUNK_BYTES)
-    for pattern in patterns or ():
-        if not any(_matches(name, pattern) for name in staged):
-            listing = ", ".join(shown[:_NAMES_SHOWN]) + (", ..." if shown[_NAMES_SHOWN:] else "")
-            raise Error(
-                f"{archive} has no file {pattern}; it holds {listing or 'nothing'}. "
-                "Check the name, or delete the archive if it is the wrong one."
-            )
-    return staged
+        names.append(str(name))
+        return patterns is None or any(_matches(str(name), pattern) for pattern in patterns)
+
+    with archive.open("rb") as file:
+        is_zip = file.read(2) == b"PK"
+    try:
+        with explaining_os_errors():
+            if is_zip:
+                _extract_zip(archive, staging, wanted)
+            elif tarfile.is_tarfile(archive):
+                _extract_tar(archive, staging, wanted)
+            else:
+                raise Error(
+                    f"{archive} is not a tar or zip archive. Check that it is the right file."
+                )
+    except _DAMAGE as error:
+        raise Error(
+            f"{archive} is damaged or cut short ({error}). Replace it with a whole copy."
+        ) from error
+    except RuntimeError as error:  # A password, or a method that Python lacks.
+        raise Error(f"Cannot unpack {archive}: {error}. Unpack it yourself.") from error
+    return names
+
+
+def _extract_zip(archive: Path, staging: Path, wanted: Callable[[str], bool]) -> None:
+    with zipfile.ZipFile(archive) as zipped:
+        for entry in zipped.infolist():
+            entry.filename = entry.filename.replace("\\", "/")
+            is_file = not (entry.is_dir() or stat.S_ISLNK(entry.external_attr >> 16))
+            if is_file and wanted(entry.filename):
+                zipped.extract(entry, staging)
+
+
+def _extract_tar(archive: Path, staging: Path, wanted: Callable[[str], bool]) -> None:
+    with tarfile.open(archive) as tar:
+        tar.extractall(staging, (m for m in tar if m.isfile() and wanted(m.name)), filter="data")
+        while tar.fileobj.read(2**18):  # The checksum of compressed data is at its end.
+            pass
+        for link in (m for m in tar if (m.issym() or m.islnk()) and wanted(m.name)):
+            with suppress(KeyError, RecursionError):  # A link to nothing in the archive.
+                if target := tar.extractfile(link):
+                    make_folder((staging / link.name).parent)
+                    with (staging / link.name).open("wb") as copy:
+                        shutil.copyfileobj(target, copy)
 
 
 def _matches(name: str, pattern: str) -> bool:
     parts, globs = PurePosixPath(name).parts, PurePosixPath(pattern).parts
     return len(parts) == len(globs) and all(map(fnmatchcase, parts, globs))
-
-
-def _members(archive: Path) -> Iterator[_Member]:
-    with archive.open("rb") as file:
-        is_zip = file.read(2) == b"PK"
-    if is_zip:
-        with zipfile.ZipFile(archive) as zipped:
-            for entry in zipped.infolist():
-                if not (entry.is_dir() or stat.S_ISLNK(entry.external_attr >> 16)):
-                    yield entry.filename.replace("\\", "/"), partial(_open_zipped, zipped, entry)
-        return
-    with tarfile.open(archive) as tar:
-        for member in tar:
-            if member.isfile() or member.issym() or member.islnk():
-                yield member.name, partial(_open_tarred, tar, member)
-        while tar.fileobj.read(CHUNK_BYTES):  # The checksum of compressed data is at its end.
-            pass
-
-
-def _open_zipped(zipped: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
-    try:
-        return zipped.open(entry)
-    except RuntimeError as error:  # A password, or a method that Python lacks.
-        raise Error(
-            f"Cannot unpack {entry.filename} from {zipped.filename}: {error}. Unpack it yourself."
-        ) from error
-
-
-def _open_tarred(tar: tarfile.TarFile, member: tarfile.TarInfo) -> IO[bytes] | None:
-    try:
-        return tar.extractfile(member)
-    except (KeyError, RecursionError):  # A link to nothing in the archive.
-        return None

@@ -1,40 +1,21 @@
-"""Downloads that show progress, resume, and take their name only when they are whole."""
+"""Downloads that take their name only when they are whole."""
 
-import hashlib
-import http.client
-import os
+import logging
 import re
-import time
-import urllib.error
-import urllib.parse
-import urllib.request
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import filelock
-from rich import filesize, progress
-from rich.console import Console
 
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike, explaining_os_errors, make_folder
 from tfmgpu.log import log
 from tfmgpu.version import __version__
 
-_CHUNK_BYTES = 1 << 18
-_TIMEOUT_SECONDS = 30
-_FRUITLESS_TRIES = 3  # In a row; a try that brings new bytes is not counted.
-_PAUSE_SECONDS = 1.0
-_LOG_SECONDS = 10.0
+_RETRIES = 2
 _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
-
-
-class _Interrupted(Exception):
-    """The transfer broke off, and is worth another try."""
-
-
-class _Refused(Exception):
-    """The file cannot be had from there."""
 
 
 def is_url(location: object) -> bool:
@@ -72,13 +53,7 @@ def download(
     make_folder(path.parent)
     with explaining_os_errors(), locked(path):
         if not path.is_file():
-            try:
-                _fetch(url, path, sha256)
-            except (_Refused, _Interrupted) as error:
-                raise Error(
-                    f"Cannot download {url}: {error}. Try again, or fetch the file some other "
-                    f"way and save it as {path}."
-                ) from error
+            _fetch(url, path, sha256)
     return path
 
 
@@ -98,134 +73,32 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def _fetch(url: str, path: Path, sha256: str | None) -> None:
-    part = _Part(path, url)
-    log.info(f"{'Resuming the download of' if part.size else 'Downloading'} {url} to {path}.")
-    most, failures = part.size, 0
-    with _progress(path.name) as show:
-        while True:
-            try:
-                _transfer(url, part, show)
-                break
-            except _Interrupted:
-                failures = 0 if part.size > most else failures + 1
-                most = max(most, part.size)
-                if failures == _FRUITLESS_TRIES:
-                    raise
-                time.sleep(failures * _PAUSE_SECONDS)
+    import pooch  # It is slow to import, and most runs download nothing.
+    import requests
+
+    pooch.get_logger().setLevel(logging.WARNING)
+    http = pooch.HTTPDownloader(
+        progressbar=sys.stderr.isatty(),
+        chunk_size=2**18,
+        headers={"User-Agent": f"tfmgpu/{__version__}", "Accept-Encoding": "identity"},
+    )
+
+    def transfer(url: str, temporary: str, _: object) -> None:
+        Path(temporary).unlink()  # Pooch made it readable by its owner alone.
+        with Path(temporary).open("x+b") as file:
+            http(url, file, None)
+            file.seek(0)
+            if _WEB_PAGE.match(file.read(512)) and path.suffix not in (".html", ".htm"):
+                raise ValueError("the server sent a web page in place of the file")
+
+    log.info(f"Downloading {url} to {path}.")
+    files = pooch.Pooch(
+        path.parent, "", {path.name: sha256}, {path.name: url}, retry_if_failed=_RETRIES
+    )
     try:
-        _check(part.path, path.name, sha256)
-        part.path.replace(path)
-    except _Refused:
-        part.discard()
-        raise
-    part.discard()
-    log.info(f"Downloaded {path.name}: {filesize.decimal(path.stat().st_size)}.")
-
-
-class _Part:
-    """The bytes that have come so far, with a note of which version of which file they are."""
-
-    def __init__(self, final: Path, url: str) -> None:
-        self.path = final.with_name(f".{final.name}.part")
-        self._note, self._url = final.with_name(f".{final.name}.source"), url
-        noted = self._note.read_text("utf-8", "replace") if self._note.exists() else ""
-        source, _, self.version = noted.partition("\n")
-        if source != url:
-            self.discard()
-
-    @property
-    def size(self) -> int:
-        return self.path.stat().st_size if self.path.exists() else 0
-
-    def begin(self, version: str) -> None:
-        self.path.write_bytes(b"")
-        self._note.write_text(f"{self._url}\n{version}", "utf-8")
-        self.version = version
-
-    def discard(self) -> None:
-        self.path.unlink(missing_ok=True)
-        self._note.unlink(missing_ok=True)
-
-
-def _transfer(url: str, part: _Part, show: Callable[[int, int | None], None]) -> None:
-    with _request(url, part) as response:
-        # Whatever the server says about the file tells its versions apart.
-        tags = [response.headers.get(name, "") for name in ("ETag", "Last-Modified")]
-        if response.status == http.HTTPStatus.PARTIAL_CONTENT:
-            span = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
-            total = int(span[2]) if span else None
-            if not span or int(span[1]) != part.size or part.version != str([total, *tags]):
-                part.discard()
-                raise _Interrupted("the file changed on the server")
-        else:
-            total = response.length
-            part.begin(str([total, *tags]))
-        with part.path.open("ab") as file:
-            while chunk := _read(response):
-                file.write(chunk)
-                show(file.tell(), total)
-    if total is not None and part.size != total:
-        raise _Interrupted(f"the connection closed after {part.size:,} of {total:,} bytes")
-
-
-def _request(url: str, part: _Part) -> http.client.HTTPResponse:
-    headers = {"User-Agent": f"tfmgpu/{__version__}"}
-    if part.size:
-        headers["Range"] = f"bytes={part.size}-"
-    try:
-        address = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
-        request = urllib.request.Request(address, headers=headers)
-        return urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS)
-    except urllib.error.HTTPError as error:
-        error.close()
-        answer = f"the server answered {error.code} {error.reason}"
-        if error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            part.discard()
-        elif error.code < http.HTTPStatus.INTERNAL_SERVER_ERROR:
-            raise _Refused(answer) from error
-        raise _Interrupted(answer) from error
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        # With nothing fetched there is most likely no network, and no point in waiting.
-        failure = _Interrupted if part.size else _Refused
-        raise failure(getattr(error, "reason", error)) from error
-
-
-def _read(response: http.client.HTTPResponse) -> bytes:
-    try:
-        return response.read1(_CHUNK_BYTES)
-    except (OSError, http.client.HTTPException) as error:
-        raise _Interrupted(f"the connection broke off ({error})") from error
-
-
-def _check(path: Path, name: str, sha256: str | None) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-        if _WEB_PAGE.match(file.read(512)) and not name.endswith((".html", ".htm")):
-            raise _Refused("the server sent a web page in place of the file")
-        file.seek(0)
-        if sha256 and (found := hashlib.file_digest(file, "sha256").hexdigest()) != sha256.lower():
-            raise _Refused(f"its SHA-256 is {found}, not {sha256}")
-
-
-@contextmanager
-def _progress(name: str) -> Iterator[Callable[[int, int | None], None]]:
-    """Yield a function of the bytes done and in all: a bar on a terminal, lines in a log."""
-    console = Console(stderr=True)
-    if console.is_terminal:
-        columns = progress.BarColumn, progress.DownloadColumn, progress.TimeRemainingColumn
-        with progress.Progress(
-            *(column() for column in columns), console=console, redirect_stdout=False
-        ) as bar:
-            task = bar.add_task(name, total=None)
-            yield lambda done, total: bar.update(task, completed=done, total=total)
-        return
-    shown_at = time.monotonic()
-
-    def show(done: int, total: int | None) -> None:
-        nonlocal shown_at
-        if time.monotonic() - shown_at >= _LOG_SECONDS:
-            shown_at = time.monotonic()
-            whole = f" of {filesize.decimal(total)} ({done / total:.0%})" if total else ""
-            log.info(f"{name}: {filesize.decimal(done)}{whole}")
-
-    yield show
+        files.fetch(path.name, downloader=transfer)
+    except (requests.RequestException, ValueError) as error:
+        raise Error(
+            f"Cannot download {url}: {str(error).rstrip('.')}. Try again, or fetch the file some "
+            f"other way and save it as {path}."
+        ) from error
