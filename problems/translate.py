@@ -8,9 +8,11 @@ from typing import Any
 
 import tfmgpu
 from tfmgpu.data import TranslateProblem
+from tfmgpu.data.text.delimited import has_columns
 
-_COMPRESSED = r"(\.(gz|bz2|xz))"
-_TABLE_NAME = re.compile(rf"\.(tsv|tab|tmx){_COMPRESSED}?$", re.IGNORECASE)
+_COMPRESSED = r"(\.(gz|bz2|xz|zst))"
+_TABLE_NAME = re.compile(rf"\.(tsv|tab|tmx|jsonl|ndjson){_COMPRESSED}?$", re.IGNORECASE)
+_CSV_NAME = re.compile(rf"\.csv{_COMPRESSED}?$", re.IGNORECASE)
 _SHARD_NAME = re.compile(r"-(train|dev|test)-\d+-of-\d+$")
 
 
@@ -28,7 +30,7 @@ class Translate(TranslateProblem):
         paths = {flag: _absolute(options[flag]) for flag in ("train", "dev") if flag in options}
         for flag, files in paths.items():
             if not _are_shards(files):
-                _refuse_mixed_up(_group(flag, files))
+                _refuse_mixed_up(_group(flag, files, options.get("encoding")))
         return super().check_options(options | paths)
 
     def t2t_shards(self, data_dir: Any) -> Any:
@@ -41,11 +43,13 @@ class Translate(TranslateProblem):
         if "train" not in self.options:
             raise tfmgpu.Error(
                 "The problem translate needs a corpus. Give --train SOURCE TARGET for two files "
-                "with one sentence a line, --train PAIRS.tsv or MEMORY.tmx, or --train FOLDER for "
-                "tensor2tensor's shards."
+                "with one sentence a line, --train PAIRS for TSV, CSV, JSON Lines or TMX, or "
+                "--train FOLDER for tensor2tensor's shards."
             )
         flag = "dev" if split == "eval" else split
-        return _group(flag, self.options[flag]) if flag in self.options else []
+        if flag not in self.options:
+            return []
+        return _group(flag, self.options[flag], self.options.get("encoding"))
 
 
 def _absolute(paths: Any) -> list[str]:
@@ -58,12 +62,18 @@ def _are_shards(paths: Sequence[str]) -> bool:
     return all(map(_SHARD_NAME.search, paths)) and len({_SHARD_NAME.sub("", p) for p in paths}) == 1
 
 
-def _group(flag: str, paths: Sequence[str]) -> list[list[str]]:
-    """Sort paths into corpora by name alone: a lone file or a .tsv is a table, the rest pair up."""
+def _is_table(path: str, encoding: str | None) -> bool:
+    if _CSV_NAME.search(path):  # One language is often saved as a CSV file of one column.
+        return not Path(path).is_file() or has_columns(path, encoding)
+    return bool(_TABLE_NAME.search(path))
+
+
+def _group(flag: str, paths: Sequence[str], encoding: str | None) -> list[list[str]]:
+    """Sort paths into corpora: a lone file or a .tsv is a table, and the rest pair up."""
     corpora: list[list[str]] = []
     waiting: list[str] = []
     for path in paths:
-        if not (len(paths) == 1 or _TABLE_NAME.search(path)):
+        if not (len(paths) == 1 or _is_table(path, encoding)):
             waiting.append(path)
         elif waiting:
             break
@@ -76,7 +86,7 @@ def _group(flag: str, paths: Sequence[str]) -> list[list[str]]:
         fault = f"{waiting[0]} has no partner" if waiting else "there is none"
         raise tfmgpu.Error(
             f"--{flag} takes files in pairs, source then target, but {fault}. Among several "
-            "files, a table of pairs needs a name that ends in .tsv or .tmx."
+            "files, a table of pairs needs a name that ends in .tsv, .csv, .jsonl or .tmx."
         )
     return corpora
 

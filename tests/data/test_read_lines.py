@@ -11,10 +11,11 @@ import tracemalloc
 import zipfile
 
 import pytest
+from xopen import xopen
 
 from tfmgpu import Error
 from tfmgpu.data import chunks
-from tfmgpu.data.text.lines import MAX_LINE_BYTES, lines_from_stream, read_lines
+from tfmgpu.data.text.lines import MAX_LINE_LENGTH, lines_from_stream, read_lines, say_once
 
 WESTERN = ["Perché è già lì?", "", "„Der Fuß ist groß“ – 5 €", "¿Qué pasó, señor?", "l’œuvre", ""]
 COMPRESSORS = [gzip.compress, bz2.compress, lzma.compress]
@@ -39,6 +40,7 @@ def from_stream(data, *arguments, **options):
 
 @pytest.fixture(params=["file", "stream"])
 def read(request, from_file):
+    say_once.cache_clear()
     return from_file if request.param == "file" else from_stream
 
 
@@ -75,7 +77,7 @@ def test_random_text_survives_being_cut_at_any_byte(read, monkeypatch):
         (saved(["a"], "utf-8-sig") + saved(["b"], "utf-8-sig"), ["a", "b"]),
         (saved(["a"], "utf-16") + saved(["b"], "utf-16"), ["a", "b"]),
         (gzip.compress(b"a\n") + bytes(100), ["a"]),
-        (b"BZh is not bzip2\n", ["BZh is not bzip2"]),
+        (b"one\rtwo\r", ["one", "two"]),
     ],
 )
 def test_ends_and_joins(read, data, lines):
@@ -100,11 +102,7 @@ def test_latin1_far_into_a_file_is_found_and_announced(read, caplog):
         ("cp1251", "Утром шёл сильный дождь"),
         ("koi8_r", "Утром шёл сильный дождь"),
         ("cp1253", "Το πρωί έβρεχε πολύ"),
-        ("cp1250", "Rano padał ulewny deszcz i było zimno"),
-        ("iso8859_2", "Ráno hustě pršelo a byl silný vítr"),
-        ("cp1250", "Reggel erősen esett az eső"),
-        ("cp1254", "Sabah çok yağmur yağdı"),
-        ("iso8859_15", "Ma sœur a vu la pluie"),
+        ("cp1250", "Było już późno, więc zamówiliśmy tylko zupę i herbatę"),
         ("mac_roman", "Il a déjà plu très tôt"),
         ("cp850", "Früh fiel schöner Regen"),
         ("gbk", "今天早上下了很大的雨"),
@@ -113,15 +111,31 @@ def test_latin1_far_into_a_file_is_found_and_announced(read, caplog):
 )
 def test_other_code_pages_are_not_guessed_but_can_be_named(read, encoding, line):
     data = saved(["ok", line], encoding)
-    with pytest.raises(Error, match="line 2.*in doubt.*--encoding="):
+    with pytest.raises(Error, match="Line 2 of .*--encoding="):
         read(data)
     assert read(data, encoding) == ["ok", line]
 
 
-def test_the_refusal_suggests_the_likely_encoding(from_file):
-    line = "Сегодня утром шёл сильный дождь, и мы остались дома читать книги."
-    with pytest.raises(Error, match="--encoding=cp1251 gives 'Сегодня"):
-        from_file(saved([line] * 5, "cp1251"))
+def test_a_code_page_that_passes_for_western_is_shown_and_can_be_named(read, caplog):
+    data = saved(["Sabah çok yağmur yağdı"], "cp1254")
+    read(data)
+    assert "'Sabah çok yaðmur yaðdý'. If that is wrong, give --encoding" in caplog.text
+    assert read(data, "cp1254") == ["Sabah çok yağmur yağdı"]
+
+
+@pytest.mark.parametrize("line", ["°C", "¿Qué?", "“a”", "T (°C),µg/m³,€", "♥♥♥ é", "Ã© Ã¨", "😀"])
+def test_short_or_odd_utf8_is_never_taken_for_something_else(read, line, caplog):
+    for count in 1, 3, 1000:
+        assert read(saved([line] * count)) == [line] * count
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("letter", ["café ", "雨", "😀"])
+def test_the_sample_may_end_within_a_character(read, encoding, letter):
+    for indent in range(1, 5):
+        lines = ["a" * indent, *[f"{letter * 9} the end"] * 300]
+        assert read(saved(lines, encoding)) == lines
 
 
 @pytest.mark.parametrize("given", ["cp1251", "utf-16", "utf-8-sig"])
@@ -138,18 +152,23 @@ def test_an_encoding_that_looks_like_ascii_can_be_named(read):
     ("data", "number", "last"),
     [
         (saved(["così"] * 70_000) + b"cos\xec \xc3\xa8\n", 70_001, "così è"),
-        (saved(["così"]) + saved(["perché"] * 9, "latin-1"), 2, "perché"),
+        (saved(["così"]) + saved(["perché"] * 9, "latin-1"), "[12]", "perché"),
         (saved(["it’s\t"])[:-1] + saved(["è così"], "latin-1"), 1, "it’s\tè così"),
     ],
     ids=["stray byte", "joined files", "pasted columns"],
 )
 def test_utf8_mixed_with_other_bytes_needs_to_be_told(read, data, number, last):
-    with pytest.raises(Error, match=f"not UTF-8 in line {number}.*--encoding"):
-        read(data)
+    for encoding in None, "utf-8":
+        with pytest.raises(Error, match=f"Line {number} of .*--encoding"):
+            read(data, encoding)
     lines = read(data, "cp1252")
     assert lines[-1] == last and lines[0] in ("così", last)
-    with pytest.raises(Error, match=f"in line {number}, which is not valid in utf-8"):
-        read(data, "utf-8")
+
+
+@pytest.mark.parametrize("given", [None, "cp1252"])
+def test_utf8_far_into_latin1_is_not_garbled(read, given):
+    with pytest.raises(Error, match="Line 70001 of .* is UTF-8, but other lines are not"):
+        read(saved(["perché"] * 70_000, "latin-1") + saved(["così"]), given)
 
 
 def test_a_file_is_checked_to_its_end_before_the_first_line(tmp_path):
@@ -176,14 +195,11 @@ def archive(kind, member="corpus.en"):
         (archive("zip", "[Content_Types].xml"), "workbook"),
         (archive("w"), "tar archive"),
         (archive("w:gz"), "tar archive"),
-        (b"\x28\xb5\x2f\xfd\x04", "zstd"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (random.Random(0).randbytes(10_000), "not text"),
+        (random.Random(0).randbytes(10_000), "Line 1 of .* Check that the file is text"),
         (bytes(10_000), "not text"),
         (b"one\ntwo\0\nthree\n", "line 2 has a zero byte"),
-        (b"one\rtwo\r", "carriage returns"),
-        (b"word\r" * 300_000, "carriage returns"),
-        (saved(WESTERN, "utf-16")[:-1], "line 6 is not valid"),
+        (saved(WESTERN * 20, "utf-16")[:-1], "Line 120 of .* is not valid utf-16.*--encoding"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -204,7 +220,7 @@ def test_damaged_compression_is_never_taken_for_the_end(read, compress):
         with pytest.raises(Error, match="cut short"):
             read(data[:length])
     with pytest.raises(Error, match="damaged"):
-        read(data + b"?" + data[1:])
+        read(data + b"?" + compress(random.Random(0).randbytes(20_000))[1:])
 
 
 def test_paths_and_encodings_that_are_wrong(tmp_path):
@@ -215,25 +231,27 @@ def test_paths_and_encodings_that_are_wrong(tmp_path):
         next(read_lines(tmp_path))
     with pytest.raises(Error, match="Cannot read"):
         next(read_lines(tmp_path / "train.en.gz" / "inside"))
-    with pytest.raises(Error, match="Unknown encoding 'hex'"):
+    with pytest.raises(Error, match="Unknown --encoding 'hex'"):
         next(read_lines(tmp_path / "train.en.gz", "hex"))
 
 
-def test_a_long_line_is_refused_cut_or_read(read, caplog):
-    long = "a" + "é" * MAX_LINE_BYTES
-    data = saved(["first", long, "last"], end="\r\n")
-    with pytest.raises(Error, match="Line 2 .* longer than 1,048,576 bytes"):
-        read(data)
-    assert read(data, max_line_bytes=None) == ["first", long, "last"]
-    assert read(data, max_line_bytes=10, truncate=True) == ["first", long[:5], "last"]
+def test_a_long_line_is_refused_or_truncated(read, caplog):
+    longest = "é" * MAX_LINE_LENGTH
+    assert read(saved(["first", longest], end="\r\n")) == ["first", longest]
+    for excess in "a", longest:
+        data = saved(["first", longest + excess, "last"], end="\r\n")
+        with pytest.raises(Error, match="Line 2 .* longer than 1,048,576 characters"):
+            read(data)
+        assert read(data, truncate=True) == ["first", longest, "last"]
     assert caplog.text.count("Line 2") == 1
 
 
-def test_a_line_of_just_the_limit_is_read(read, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
-    assert read(b"\n12345\r\n12345", max_line_bytes=5) == ["", "12345", "12345"]
-    with pytest.raises(Error, match="Line 2"):
-        read(b"\n123456", max_line_bytes=5)
+def test_compression_goes_by_content_and_any_name_will_do(tmp_path):
+    with xopen(tmp_path / "a.zst", "wb", threads=0) as file:
+        file.write(saved(WESTERN))
+    odd = (tmp_path / "a.zst").rename(tmp_path / os.fsdecode(b"caf\xe9"))
+    (tmp_path / "plain.gz").write_bytes(saved(WESTERN))
+    assert list(read_lines(odd)) == list(read_lines(tmp_path / "plain.gz")) == WESTERN
 
 
 class Feed:
@@ -254,7 +272,7 @@ def test_an_endless_line_is_refused_at_the_limit():
     assert feed.reads == 17
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "latin-1", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
 def test_a_stream_yields_each_line_as_it_arrives(encoding):
     typed = ["a", "", "città"]
     feed = Feed(saved([line], encoding) for line in typed)

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import json
 import random
 import subprocess
 import sys
@@ -26,8 +27,8 @@ PAIRS = [
 
 @pytest.fixture
 def read(tmp_path):
-    def write_and_read(*contents, **options):
-        paths = [tmp_path / name for name in ("first", "second")[: len(contents)]]
+    def write_and_read(*contents, name="first", **options):
+        paths = [tmp_path / name for name in (name, "second")[: len(contents)]]
         for path, content in zip(paths, contents, strict=True):
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         return list(read_parallel(*paths, **options))
@@ -39,9 +40,9 @@ def bare(rows):
     return "".join("\t".join(row) + "\n" for row in rows)
 
 
-def spreadsheet(rows, **options):
+def spreadsheet(rows, delimiter="\t", **options):
     text = io.StringIO()
-    csv.writer(text, dialect="excel-tab", **options).writerows(rows)
+    csv.writer(text, delimiter=delimiter, **options).writerows(rows)
     return text.getvalue()
 
 
@@ -157,26 +158,116 @@ def test_a_first_pair_is_not_mistaken_for_a_header(read, row):
 def test_a_rare_line_without_a_tab_or_with_one_too_many_is_pointed_out(read, caplog):
     pairs = read("Title\n" + "a\tx\n" * 20 + "b\tc\ty\n")
     assert pairs[0] == ("Title", "") and len(pairs) == 22
-    assert "without a tab, first line 1" in caplog.text and "line 22 has more" in caplog.text
+    assert "without a tab, first line 1" in caplog.text and "line 22 has 3" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("One.\nTwo.\n", "not tab-separated.*Give the file of translations"),
-        ("en,it\nOne,Uno\n", "CSV or has ','"),
-        ("One;Uno\nTwo;Due\n", "CSV or has ';'"),
-        ("One ||| Uno\n", r"'\|\|\|'"),
+        ("One.\nTwo.\n", "not a table of pairs.*Give the file of translations"),
+        ("Yes, sir.\nNo, sir.\n", "not a table of pairs"),
+        ("It costs 1,500.\nOr 2,000.\n", "not a table of pairs"),
         ("a\tx\nb y\nc\tz\n", "without a tab, first line 2"),
-        ("17\tOne\t98\tUno\n18\tTwo\t99\tDue\n", "cut -f2,4"),
-        ("\ten\tit\n0\tOne\tUno\n1\tTwo\tDue\n", "cut -f2,3"),
-        ("1.08\tOne\tUno\n1.07\tTwo\tDue\n", "cut -f2,3"),
-        ("en\tit\tOne\tUno\n" * 3, "cut -f3,4"),
+        ("17\tOne\t98\tUno\n18\tTwo\t99\tDue\n", "do not seem to hold sentences"),
+        ("1.08\tOne\tUno\n1.07\tTwo\tDue\n", "do not seem to hold sentences"),
+        ("en\tit\tOne\tUno\n" * 3, "do not seem to hold sentences"),
+        ("en,it\nGo,Vai\nYes, please,Sì\n", "line 3 has 3.*in quotes"),
+        ("en,it\nYes, please,Sì\n", "fewer columns than the next row"),
+        ('en,it\nGo,Vai\n"Yes,Sì\nNo,No\n', "Line 3 .* not closed"),
+        ('en,it\n"Go" he said,Vai\n', "Line 2 .* after a closing quote"),
+        ("en,it,de\nGo,Vai,Geh\n", "such as --languages=en,it"),
+        ("swahili,english,source\nNenda,Go,web\n", "Choose the source and the target"),
+        ("id,text\n1,Go\n2,Stay\n", "fewer than two hold sentences"),
+        ("a,b;c\nd,e;f\n", "Either ',' or ';'"),
+        ("a ||| x\nb ||| y\nc ||| d ||| z\n", "line 3 has 3"),
+        ('{"en": "a", "it": "b", "de": "c"}\n', "such as --languages=en,it"),
+        ('{"text": "a"}\n', "fewer than two hold sentences"),
+        ('{"en": "a", "it": "b"}\n{"en": "a", "it"', "Line 2 .* not one whole JSON record"),
+        ('{"en": "a", "it": "b"}\n{"en": "a", "it": ["b"]}', "Line 2 .* no text under 'it'"),
+        ('{"en": "a", "it": "b"}\n' * 300 + '{"src": "a"}', "Line 301 .* no text under 'en'"),
+        ('[{"en": "a", "it": "b"}]', "jq -c"),
+        ('[\n {"en": "a", "it": "b"}\n]', "jq -c"),
+        ('{"a": ' * 100_000, "not one whole JSON record"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_a_file_that_is_not_such_a_table_is_refused(read, text, message):
     with pytest.raises(Error, match=message):
         read(text)
+
+
+@pytest.mark.parametrize("delimiter", ",;|")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("header", [[], [("English", "Italian")]])
+def test_csv_as_spreadsheets_save_it(read, delimiter, quoting, header):
+    text = spreadsheet(header + PAIRS, delimiter, quoting=quoting)
+    for encoding in "utf-8-sig", "cp1252", "utf-16":
+        assert read(text.encode(encoding)) == PAIRS
+    assert read(gzip.compress(text.encode())) == PAIRS
+    assert read(f"sep={delimiter}\n{text}") == PAIRS
+
+
+def test_random_csv_reads_back_as_written(read):
+    rng = random.Random(0)
+    for _ in range(200):
+        cells = ["w" + "".join(rng.choices('a",; |\n', k=4)) for _ in range(12)]
+        rows = list(zip(cells[::2], cells[1::2], strict=True))
+        expected = [tuple(cell.replace("\n", " ").strip() for cell in row) for row in rows]
+        assert read(spreadsheet([("en", "it"), *rows], rng.choice(",;"))) == expected
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    ("header", "layout", "languages"),
+    [
+        (",en,it", "nst", None),
+        ("id,source_text,target_text,score", "istn", None),
+        ("target,source", "ts", None),
+        ("en,it,note", "stx", None),
+        ("de,it-IT,text_en", "xts", ["en", "it"]),
+        ("Ziel,Quelle", "ts", ["quelle", "Ziel"]),
+    ],
+)
+def test_a_header_says_where_the_sentences_are(read, delimiter, header, layout, languages):
+    values = [{"s": s, "t": t, "n": n, "i": f"d{n}", "x": "x y"} for n, (s, t) in enumerate(PAIRS)]
+    rows = [["My corpus"], [], header.split(","), *([row[c] for c in layout] for row in values)]
+    assert read(spreadsheet(rows, delimiter), languages=languages) == PAIRS
+
+
+def test_csv_typed_by_hand_needs_a_header_or_its_name(read, caplog):
+    pairs = [("Go", "Vai"), ("Yes, sir", "Sì")]
+    text = 'Go, Vai\n"Yes, sir", "Sì"\n'
+    assert read(f"en, it\n{text}") == read(text, name="a.csv") == pairs
+    assert "a.csv is read as a pair: 'Go', 'Vai'" in caplog.text
+    assert read("Yes, sir;Sì\nNo, sir;No\n", name="a.csv")[0] == pairs[1]
+
+
+def test_fast_align_lines(read):
+    pairs = [*PAIRS, ("a | b", ""), ("", "c\td")]
+    assert read("".join(f"{source} ||| {target}\n" for source, target in pairs)) == pairs
+
+
+@pytest.mark.parametrize(
+    ("record", "languages"),
+    [
+        (lambda s, t: {"id": "7", "translation": {"en": s, "it": t}}, None),
+        (lambda s, t: {"translation": {"de": "x", "it": t, "en": s}}, ["en", "it"]),
+        (lambda s, t: {"translations": {"language": ["en", "it"], "translation": [s, t]}}, None),
+        (lambda s, t: {"id": "doc-1", "en": s, "it": t, "score": 0.5}, None),
+        (lambda s, t: {"domain": "the news", "target": t, "source": s}, None),
+        (lambda s, t: {"Ziel": t, "Quelle": s}, ["Quelle", "Ziel"]),
+        (lambda s, t: [s, t], None),
+    ],
+)
+def test_json_lines(read, record, languages):
+    text = "".join(json.dumps(record(*pair)) + "\n\n" for pair in [*PAIRS, ("a\nb", None)])
+    assert read(gzip.compress(text.encode()), languages=languages) == [*PAIRS, ("a b", "")]
+
+
+def test_languages_that_a_table_lacks_are_refused(read):
+    for text in "en,it\nGo,Vai\n", '{"en": "Go", "it": "Vai"}':
+        with pytest.raises(Error, match="'en', 'it', not en and fr"):
+            read(text, languages=["en", "fr"])
 
 
 def test_numbers_can_be_sentences(read):
@@ -206,6 +297,7 @@ def test_real_corpora_as_they_are_and_saved_again(read, names, encoding, count):
     pairs = list(zip(*sides, strict=True))
     assert len(pairs) == count and list(read_parallel(*paths)) == pairs
     assert read(spreadsheet(pairs).encode("utf-16")) == pairs
+    assert read(spreadsheet(pairs, ",")) == read(spreadsheet(pairs, ";")) == pairs
     without_tabs = [pair for pair in pairs if "\t" not in "".join(pair)]
     assert read(bare(without_tabs)) == without_tabs
     windows = ["\r\n".join(side).encode("cp1252", "replace") for side in sides]

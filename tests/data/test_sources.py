@@ -1,6 +1,8 @@
 import gzip
+import os
 import random
 import shutil
+import tracemalloc
 from xml.sax.saxutils import escape
 
 import pytest
@@ -178,14 +180,47 @@ def test_any_text_comes_out_of_tmx_however_it_is_saved(declared, saved, tmp_path
         (tmx([]), "no translation units"),
         (tmx([{"en": "a", "it": "b"}])[:-9], "not valid XML"),
         (tmx([{"en": "a & b", "it": "b"}]), "not valid XML.*line 5"),
-        (tmx([{"en": "a&nbsp;b", "it": "b"}]), "entity nbsp"),
-        (tmx([{"en": "a" * 2**21, "it": "b"}]), "the limit"),
+        (tmx([{"en": "a&nbsp;b", "it": "b"}]), "entity &nbsp;: line 5"),
+        ('<!DOCTYPE tmx [<!ENTITY a "b">]><tmx>&a;</tmx>', "declares an entity"),
+        (tmx([{"en": "a" * 2**21, "it": "b"}]), "longer than 1,048,576 characters, the limit"),
+        (tmx([{"en": f"<!--{'>' * 2**24}-->", "it": "b"}]), "unit of over 8,388,608 characters"),
     ],
     ids=lambda value: value[:20],
 )
 def test_bad_tmx_is_refused(content, message, tmp_path):
     with pytest.raises(tfmgpu.Error, match=message):
         read(tmp_path, content)
+
+
+def test_tmx_nesting_is_read_to_the_limit_and_refused_beyond_it_in_little_memory(tmp_path):
+    def nested(depth):  # A segment is itself five deep.
+        return tmx([{"en": "<hi>" * (depth - 5) + "a" + "</hi>" * (depth - 5), "it": "b"}]).encode()
+
+    assert read(tmp_path, nested(100)) == [("a", "b")]
+    for content in nested(101), gzip.compress(nested(2_000_000), 1):
+        tracemalloc.start()
+        with pytest.raises(tfmgpu.Error, match="nested over 100 deep"):
+            read(tmp_path, content)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 5e7
+
+
+def test_an_archive_and_its_files_may_have_names_that_are_not_utf8(tmp_path):
+    archive, source, target = map(os.fsdecode, [b"\xe9.tgz", b"\xe9.en", b"\xe9.it"])
+    (tmp_path / archive).write_bytes(tar_of({source: PLAIN["c/a.en"], target: PLAIN["c/a.it"]}))
+    for _ in range(2):
+        assert list(read_source([archive, (source, target)], tmp_path)) == PAIRS
+
+
+def test_several_csv_files_are_tables_unless_they_have_one_column(tmp_path):
+    (both := tmp_path / "both.csv").write_text("en,it\nGo,Vai\n")
+    (records := tmp_path / "more.jsonl").write_text('{"en": "No", "it": "Non"}\n')
+    (english := tmp_path / "en.csv").write_text("Yes, sir\nStay\n")
+    (italian := tmp_path / "it.csv").write_text("Certo\nResta\n")
+    problem = translate(train=[both, both, english, italian, records])
+    samples = problem.generate_samples(tmp_path, tmp_path, "train")
+    assert [sample["targets"] for sample in samples] == ["Vai", "Vai", "Certo", "Resta", "Non"]
 
 
 def test_the_generic_problem_takes_tmx(tmp_path):

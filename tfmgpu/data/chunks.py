@@ -1,11 +1,9 @@
 """The bytes of a file or stream, in chunks of bounded size, decompressed by content."""
 
-import bz2
 import difflib
-import lzma
+import io
 import re
 import tempfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,35 +11,16 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
+from xopen import xopen
+
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike
 
 Chunks = Iterator[bytes]
 CHUNK_BYTES = 2**18
 _HEAD_BYTES = 512
-
-
-class _Gunzip:
-    """zlib's decompressor with the interface that bz2's and lzma's share."""
-
-    def __init__(self) -> None:
-        self._zlib = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
-        self.eof, self.needs_input, self.unused_data = False, True, b""
-
-    def decompress(self, data: bytes, max_length: int) -> bytes:
-        output = self._zlib.decompress(self._zlib.unconsumed_tail + data, max_length)
-        self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
-        self.needs_input = len(output) < max_length
-        return output
-
-
-_COMPRESSIONS: dict[str, tuple[bytes, Callable[[], Any]]] = {
-    "gzip": (rb"\x1f\x8b", _Gunzip),
-    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", bz2.BZ2Decompressor),
-    "xz": (rb"\xfd7zXZ\x00", lzma.LZMADecompressor),
-}
 _UNPACK = "Unpack it and name the files inside."
-_SAVE = "Save it as text: a workbook as tab-delimited or Unicode text."
+_SAVE = "Save it as text: a workbook as CSV."
 _NOT_TEXT = {
     rb"PK\x03\x04.{26}(\[Content_Types]|_rels/|docProps/|xl/|word/|mimetype)": (
         f"a workbook or an office document. {_SAVE}"
@@ -50,9 +29,8 @@ _NOT_TEXT = {
     rb"PK\x03\x04|PK\x05\x06": f"a zip archive. {_UNPACK}",
     rb".{257}ustar(\x0000|  \x00)": f"a tar archive. {_UNPACK}",
     rb"7z\xbc\xaf|Rar!\x1a": f"a 7z or rar archive. {_UNPACK}",
-    rb"\x28\xb5\x2f\xfd": "compressed with zstd. Run unzstd on it; gz, bz2 and xz are read as is.",
     rb"%PDF-\d": "a PDF document. Export its text.",
-    rb"PAR1\x15": "a Parquet table. Export it as tab-separated text.",
+    rb"PAR1\x15": "a Parquet table. Export it as CSV or JSON Lines.",
     rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the data.",
 }
 
@@ -70,7 +48,7 @@ def rereadable(path: PathLike) -> Iterator[Callable[[], Chunks]]:
             yield lambda: chain(_from_start(copy), _copying(file, copy))
 
 
-def _open(path: PathLike) -> Any:
+def _open(path: PathLike) -> io.BufferedReader:
     try:
         return Path(path).expanduser().open("rb")
     except FileNotFoundError as error:
@@ -119,37 +97,39 @@ def peek(chunks: Chunks) -> tuple[bytes, Chunks]:
 
 
 def unpacked(chunks: Chunks, name: str) -> Chunks:
-    """Undo gzip, bzip2 or xz, and refuse archives and documents by what they are."""
-    head, chunks = peek(chunks)
-    for kind, (magic, decompressor) in _COMPRESSIONS.items():
-        if re.match(magic, head):
-            head, chunks = peek(_decompressed(chunks, decompressor, kind, name))
-            break
+    """Undo gzip, bzip2, xz or zstd, and refuse archives and documents by what they are."""
+    head, chunks = peek(_decompressed(peek(chunks)[1], name))
     for magic, what in _NOT_TEXT.items():
         if re.match(magic, head, re.DOTALL):
             raise Error(f"{name} is not plain text: it is {what}")
     return chunks
 
 
-def _decompressed(chunks: Chunks, new: Callable[[], Any], kind: str, name: str) -> Chunks:
-    # The standard bz2 and lzma files take a damaged second member for the end of the data.
-    member: Any = None
-    for data in chunks:
-        while data or (member and not member.needs_input):
-            if member is None:
-                data = data.lstrip(b"\0")  # Members may be padded.
-                if not data:
-                    break
-                member = new()
-            try:
-                output, data = member.decompress(data, CHUNK_BYTES), b""
-            except (zlib.error, lzma.LZMAError, OSError) as error:
-                raise Error(
-                    f"{name} is a damaged {kind} file ({error}). Download or copy it again."
-                ) from error
-            if member.eof:
-                member, data = None, member.unused_data
-            if output:
-                yield output
-    if member:
-        raise Error(f"{name} is a {kind} file that is cut short. Download or copy it again.")
+class _Stream(io.RawIOBase):
+    """Chunks as a file. It has no name, so xopen goes by its content."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks, self._rest = chunks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(data), len(buffer))
+        buffer[:size], self._rest = data[:size], data[size:]
+        return size
+
+
+def _decompressed(chunks: Chunks, name: str) -> Chunks:
+    stream = io.BufferedReader(_Stream(chunks))
+    damaged = f"{name} is a compressed file that is damaged or cut short"
+    try:
+        yield from as_they_arrive(xopen(stream, "rb", threads=0))
+    except Exception as error:  # Each decompressor has errors of its own.
+        if isinstance(error, Error) or getattr(error, "errno", None):
+            raise
+        raise Error(f"{damaged} ({error}). Download or copy it again.") from error
+    # bz2 and lzma take a damaged second member for the end of the data.
+    if stream.read(CHUNK_BYTES).strip(b"\0"):
+        raise Error(f"{damaged}. Download or copy it again.")

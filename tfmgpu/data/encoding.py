@@ -1,42 +1,27 @@
-"""Finds the encoding of text from its bytes, and says so or refuses when it cannot be sure.
-
-Unicode is recognised, and so is Western text in Latin-1 or Windows-1252. Any other code
-page has to be named, because a wrong guess garbles text without any error.
-"""
+"""Turns bytes into text: charset_normalizer names the encoding, and decoding is strict."""
 
 import codecs
+import math
 import re
+from collections.abc import Callable, Iterator
 from itertools import chain
 
-from tfmgpu.data.chunks import Chunks, peek
-from tfmgpu.errors import Error
+import charset_normalizer
 
-WESTERN = "cp1252"  # Has every printable character of Latin-1 at the same place.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",  # Before UTF-16's, with which it begins.
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
-_ASCII = bytes(range(128))
-_STRAY_BYTES = re.compile(r"[\udc80-\udcff]+")
-# Accented letters, punctuation and the byte-order mark, which no Western text has by chance.
-_SURELY_UTF8 = re.compile(rb"\xc3[\x80-\xbf]|\xc2[\xa0-\xbf]|\xe2[\x80-\x82].|\xef\xbb\xbf")
-# What other code pages look like when they are read as the Western one.
-_NOT_WESTERN = re.compile(
-    r"""(?=[^\x00-\x7f])(?:
-        [À-ÿ]{4,} | (?<![a-zA-Z])[À-ÿ]{3}(?![a-zA-Z])   # Cyrillic, Greek, Arabic, Hebrew
-      | [\ufffdýþðÝÞÐšž¤ƒˆ˜] | õ(?!e)                   # Central European, Turkish, Baltic
-      | (?<=[a-zß-ÿ])[À-ÖØ-ÞŠŽŒŸ‚] | [ŠŽ](?!\w)         # Macintosh and DOS
-      | (?<=[a-zA-Z])[¡-¬®-³µ¶¸-º¼-¿×÷†‡‰•™„](?=[a-zß-ÿ])  # A sign inside a word
-      | [¢¥¦¨¬¯±³¶¸¹¼½¾](?=[a-zß-ÿ]{2})                 # or at its start
-    )""",
-    re.VERBOSE,
-)
-_TOLERATED = 0.03  # Of the characters beyond ASCII: foreign names and slips.
-_SAMPLE_BYTES = 2**16
+from tfmgpu.data.chunks import Chunks
+from tfmgpu.errors import Error
+from tfmgpu.log import log
+
+# Given more code pages to choose from, the library garbles Western text.
+_NARROW = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_MAX_CHAOS = 0.2  # The library's own threshold.
+_SAMPLE_BYTES = 2048
+_BEYOND_ASCII = re.compile(rb"[\0\x1b\x80-\xff]")
+_WHOLE_LINES = re.compile(rb"[^\0\xff]*\n")  # And not UTF-16.
+# Ends before neither a continuation byte of UTF-8 nor a low surrogate of UTF-16.
+_WHOLE_CHARACTERS = re.compile(rb"(?s)(....)*(?=[^\x80-\xbf\xdc-\xdf][^\xdc-\xdf])|")
+_MOJIBAKE = re.compile("Ã[\xa0-\xbf]|â€")  # UTF-8, when it is read as Western text.
 
 
 def checked(encoding: str | None) -> str | None:
@@ -48,211 +33,109 @@ def checked(encoding: str | None) -> str | None:
         return codecs.lookup(encoding).name.removesuffix("-sig")
     except (LookupError, TypeError, UnicodeError) as error:
         raise Error(
-            f"Unknown encoding {encoding!r}. Use a name such as utf-8, cp1252, cp1251 or gb18030."
+            f"Unknown --encoding {encoding!r}. Use a name such as utf-8, cp1252, cp1251 or gb18030."
         ) from error
 
 
-def _is_wide(encoding: str | None) -> bool:
-    return encoding is not None and "\n".encode(encoding) != b"\n"
+def decoded(
+    chunks: Chunks, name: str, given: str | None, warn: Callable[[str], None] = log.warning
+) -> Iterator[str]:
+    """Yield text as its bytes arrive, byte-order marks included.
 
-
-def ascii_compatible(chunks: Chunks, name: str, encoding: str | None) -> Chunks:
-    """Drop a byte-order mark and turn UTF-16 and UTF-32 into UTF-8, so that b"\\n" ends lines."""
-    head, chunks = peek(chunks)
-    mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
-    found = _MARKS.get(mark) or _unmarked_wide_encoding(head)
-    if not found and _is_wide(encoding) and (b"\0" in head or not _begins_as_utf8(head)):
-        found = encoding
-    first = next(chunks)[len(mark) :]
-    if not _is_wide(found):
-        yield first
-        yield from chunks
-        return
-    decoder = codecs.getincrementaldecoder(str(found))()
+    ASCII needs no decision, so the encoding is chosen where it ends. `given` is the user's
+    encoding for text that is not Unicode.
+    """
     line = 1
+    for chunk in chunks:
+        if not chunk.isascii() or b"\0" in chunk or b"\x1b" in chunk:
+            break
+        line += chunk.count(b"\n")
+        yield chunk.decode()
+    else:
+        return
+    first = next(_BEYOND_ASCII.finditer(chunk)).start()
+    start = max(first - _SAMPLE_BYTES // 8, 0)
+    sample, chunk = _sampled(chunk, chunks, start)
+    encoding, is_guess = _encoding_of(sample, given)
+    if is_guess:
+        number = line + chunk.count(b"\n", 0, first)
+        warn(
+            f"{name} is not UTF-8 in line {number}, so it is read as {encoding}: "
+            f"{_excerpt(sample, first - start, encoding)}. If that is wrong, give --encoding."
+        )
+    errors = _stray_bytes_as(given) if encoding == "utf_8" and given else "strict"
+    is_western = encoding in ("cp1252", "iso8859-1")
+    decoder = codecs.getincrementaldecoder(encoding)(errors)
     try:
-        for chunk in chain([first], chunks):
-            text = decoder.decode(chunk)
+        for data in chain([chunk], chunks):
+            text = decoder.decode(data)
+            if is_western and (garbled := _MOJIBAKE.search(text)):
+                raise _mixed(name, line + text.count("\n", 0, garbled.start()))
             line += text.count("\n")
-            yield text.encode()
-        decoder.decode(b"", final=True)
+            yield text
+        yield decoder.decode(b"", final=True)
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
-            line += error.object[: error.start].decode(str(found), "replace").count("\n")
+            line += error.object[: error.start].decode(encoding, "replace").count("\n")
         raise Error(
-            f"{name} begins as {found}, but line {line} is not valid in it. The file is cut "
-            "short, damaged or joined from files in different encodings. Save it again as UTF-8."
+            f"Line {line} of {name} is not valid {codecs.lookup(encoding).name}. Check that the "
+            "file is text and is whole. Then save it as UTF-8, or name its encoding, such as "
+            "--encoding=cp1252 or --encoding=cp1251."
         ) from error
 
 
-def _start_of(head: bytes, encoding: str) -> str | None:
-    """Decode bytes that may end within a character; None if they are not text."""
-    try:
-        text = codecs.getincrementaldecoder(encoding)().decode(head[:_SAMPLE_BYTES])
-    except UnicodeError:
-        return None
-    return None if _CONTROL.search(text) else text
+def _sampled(chunk: bytes, chunks: Chunks, start: int) -> tuple[bytes, bytes]:
+    """Return whole characters from `start` on, and `chunk` with whatever else was read for them."""
+    end = start + _SAMPLE_BYTES
+    # Whoever typed a whole line may be waiting for the answer.
+    while len(chunk) <= end and not _WHOLE_LINES.fullmatch(chunk) and (more := next(chunks, b"")):
+        chunk += more
+    if len(chunk) <= end:
+        return chunk[start:], chunk
+    return next(_WHOLE_CHARACTERS.finditer(chunk[start:end]))[0], chunk
 
 
-def _begins_as_utf8(head: bytes) -> bool:
-    return _start_of(head, "utf-8") is not None
+def _encoding_of(sample: bytes, given: str | None) -> tuple[str, bool]:
+    """Return the encoding to decode with, and whether it is a guess."""
+    unpadded = sample.rstrip(b"\0")  # Data loggers leave their files padded.
+    if b"\0" in unpadded or sample.endswith(b"\n\0"):
+        sample, candidates = sample[: (len(unpadded) + 3) // 4 * 4], _WIDE
+    else:
+        sample, candidates = unpadded, _NARROW
+    # Left to rank them itself, the library takes short or unusual UTF-8 for something else.
+    matches = charset_normalizer.from_bytes(sample, cp_isolation=candidates, threshold=math.inf)
+    best = min(matches, key=lambda match: (match.encoding != "utf_8", match), default=None)
+    if best and (best.bom or (best.encoding == "utf_8" and not sample.isascii())):
+        return best.encoding, False
+    if given and _MOJIBAKE.search(sample.decode(given, "replace")):
+        return "utf_8", False  # With stray bytes, which are read in the given encoding.
+    if given or not best or best.chaos >= _MAX_CHAOS:
+        return given or "utf_8", False
+    return best.encoding, best.encoding != "utf_8"
 
 
-def _unmarked_wide_encoding(head: bytes) -> str | None:
-    head = head[:_SAMPLE_BYTES]
-    zeros = head.count(0) / max(len(head), 1)
-    if not zeros or (zeros < 0.25 and _begins_as_utf8(head.replace(b"\0", b""))):
-        return None
-    scores = {}
-    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-        text = _start_of(head, encoding)
-        # Any bytes make some Chinese in UTF-16, but not with spaces or line ends in it.
-        if text and (zeros > 0.05 or 2 * text.count("\n") >= head.count(b"\n") > 0):
-            scores[encoding] = (text.count("\n") + text.count(" "), sum(map(str.isascii, text)))
-    return max(scores, key=scores.__getitem__, default=None)
+def _stray_bytes_as(encoding: str) -> str:
+    """Return the name of an error handler that reads what is not UTF-8 in `encoding`."""
 
-
-def _is_utf8(data: bytes) -> bool:
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
-def _excerpt(line: bytes, encoding: str) -> str:
-    """The part of a line around its first byte that is not UTF-8."""
-    stray = _STRAY_BYTES.search(line.decode(errors="surrogateescape"))
-    start = line.rfind(b" ", 0, max(stray.start() - 15, 0)) + 1 if stray else 0
-    return repr(line[start : start + 240].decode(encoding, "replace").strip()[:60])
-
-
-class Decoder:
-    """Gathers evidence from blocks of whole lines, then decodes by it.
-
-    A file is all studied before any of it is decoded. A stream is studied block by block.
-    """
-
-    def __init__(self, name: str, encoding: str | None) -> None:
-        self._name = name
-        self._given = None if _is_wide(encoding) else encoding
-        self._utf8_lines = self._other_lines = 0  # Of those beyond ASCII.
-        self._surely_utf8 = False
-        self._first_other = 0  # A line number.
-        self._sample: list[bytes] = []
-        self._sample_bytes = 0
-        self._high_bytes = self._odd_characters = 0
-        self._latin9 = False
-
-    def study(self, block: bytes, first_line: int) -> None:
-        """Take note of a block whose first line has the number `first_line`."""
-        if block.isascii():
-            return
-        lines = block.split(b"\n")
-        if _is_utf8(block):
-            self._utf8_lines += len(lines) - sum(map(bytes.isascii, lines))
-            self._surely_utf8 = self._surely_utf8 or bool(_SURELY_UTF8.search(block))
-            return
-        others = []
-        for number, line in enumerate(lines, first_line):
-            if line.isascii():
-                continue
-            if _is_utf8(line):
-                self._utf8_lines += 1
-                self._surely_utf8 = self._surely_utf8 or bool(_SURELY_UTF8.search(line))
-            else:
-                self._first_other = self._first_other or number
-                others.append(line)
-        self._study_others(others)
-
-    def _study_others(self, lines: list[bytes]) -> None:
-        self._other_lines += len(lines)
-        joined = b"\n".join(lines)
-        if self._sample_bytes < _SAMPLE_BYTES:
-            self._sample += lines
-            self._sample_bytes += len(joined)
-        self._surely_utf8 = self._surely_utf8 or _has_utf8_in_it(joined)
-        if self._given is None:
-            text = joined.decode(WESTERN, "replace")
-            self._high_bytes += len(joined.translate(None, _ASCII))
-            self._odd_characters += sum(map(len, _NOT_WESTERN.findall(text)))
-            self._latin9 |= "½u" in text  # French "œu" in ISO-8859-15.
-
-    @property
-    def _mixed(self) -> bool:
-        # Short lines in Asian encodings are now and then valid UTF-8 by chance.
-        western = self._given in (None, WESTERN, "iso8859-1", "iso8859-15")
-        return self._utf8_lines >= self._other_lines or (western and self._surely_utf8)
-
-    def conclude(self) -> str | None:
-        """Refuse text whose encoding is in doubt, and return a notice if one was inferred."""
-        if not self._other_lines or self._given:
-            return None
-        where = f"{self._name} is not UTF-8 in line {self._first_other}"
-        looks_western = self._odd_characters <= _TOLERATED * self._high_bytes and not self._latin9
-        if self._utf8_lines >= self._other_lines or (self._surely_utf8 and looks_western):
-            raise Error(
-                f"{where} ({_excerpt(self._sample[0], 'utf-8')}), though it is elsewhere. It is "
-                "damaged or joined from files in different encodings. Mend it, or say how to read "
-                f"the parts that are not UTF-8, such as --encoding={WESTERN}."
-            )
-        if not looks_western:
-            raise Error(
-                f"{where}, and its encoding is in doubt. Save it as UTF-8, or name the encoding: "
-                f"{'; '.join(self._readings())}."
-            )
-        return (
-            f"{where}, so it is read as Latin-1 (Windows-1252): "
-            f"{_excerpt(self._sample[0], WESTERN)}. If that is wrong, give --encoding."
-        )
-
-    def _readings(self) -> list[str]:
-        import charset_normalizer
-
-        guesses = charset_normalizer.from_bytes(b"\n".join(self._sample))
-        names = [guess.encoding for guess in guesses if not _is_wide(guess.encoding)][:3]
-        names = [*(["iso8859_15"] if self._latin9 else names), WESTERN]
-        return [
-            f"--encoding={name} gives {_excerpt(self._sample[0], name)}"
-            for name in dict.fromkeys(names)
-        ]
-
-    def decode(self, block: bytes, first_line: int) -> str:
-        """Decode a block that has been studied."""
-        if not self._other_lines:
-            # Some encodings, such as ISO-2022-JP, hide in ASCII behind escape codes.
-            escaped = self._given and not self._utf8_lines and b"\x1b" in block
-            return self._strictly(block, first_line, self._given if escaped else "utf-8")
-        if not self._mixed:
-            return self._strictly(block, first_line, self._given)
-        lines = enumerate(block.split(b"\n"), first_line)
-        return "\n".join(self._decode_mixed(line, number) for number, line in lines)
-
-    def _decode_mixed(self, line: bytes, number: int) -> str:
-        if not (_is_utf8(line) or _has_utf8_in_it(line)):
-            return self._strictly(line, number, self._given)
-        return _STRAY_BYTES.sub(
-            lambda stray: self._strictly(
-                stray[0].encode(errors="surrogateescape"), number, self._given
-            ),
-            line.decode(errors="surrogateescape"),
-        )
-
-    def _strictly(self, data: bytes, first_line: int, encoding: str | None) -> str:
+    def handler(error: UnicodeError) -> tuple[str, int]:
+        assert isinstance(error, UnicodeDecodeError)
         try:
-            return data.decode(encoding or WESTERN)
-        except UnicodeDecodeError as error:
-            line = first_line + data.count(b"\n", 0, error.start)
-            raise Error(
-                f"{self._name} has the byte {data[error.start]:#x} in line {line}, which is not "
-                f"valid in {encoding or WESTERN}. Mend the line, or name another --encoding "
-                "(latin-1 accepts every byte)."
-            ) from error
+            return error.object[error.start : error.end].decode(encoding), error.end
+        except UnicodeError:
+            raise error from None
+
+    codecs.register_error(f"tfmgpu-{encoding}", handler)
+    return f"tfmgpu-{encoding}"
 
 
-def _has_utf8_in_it(line: bytes) -> bool:
-    """Whether bytes that are not valid UTF-8 are partly so, and not by chance."""
-    text = line.decode(errors="surrogateescape")
-    strays = sum(map(len, _STRAY_BYTES.findall(text)))
-    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    return beyond_ascii > 2 * strays or bool(_SURELY_UTF8.search(line))
+def _excerpt(sample: bytes, at: int, encoding: str) -> str:
+    start = max(sample.rfind(b"\n", 0, at) + 1, at - 30) if encoding == "cp1252" else 0
+    return repr(sample[start:].decode(encoding).partition("\n")[0].strip()[:60])
+
+
+def _mixed(name: str, line: int) -> Error:
+    return Error(
+        f"Line {line} of {name} is UTF-8, but other lines are not. The file is damaged or joined "
+        "from several. Save all of it as UTF-8. If it begins as UTF-8, you can instead name the "
+        "encoding of the rest, such as --encoding=cp1252."
+    )

@@ -1,18 +1,19 @@
-"""Sentence pairs from two line-aligned or SGM files, or from one tab-separated or TMX file."""
+"""Sentence pairs from two line-aligned or SGM files, or from one file of pairs."""
 
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from tfmgpu.data.chunks import rereadable
-from tfmgpu.data.text.lines import TextFile, check_text, open_text, say_once
+from tfmgpu.data.text.delimited import read_delimited
+from tfmgpu.data.text.jsonl import is_json, read_jsonl
+from tfmgpu.data.text.lines import TextFile, open_text, say_once
 from tfmgpu.data.text.tmx import is_tmx, read_tmx
-from tfmgpu.data.text.tsv import read_tsv
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike
 
 _MARKUP = re.compile(r"\s*(<\?xml |<!doctype |<html[ >]|<tmx |<(src|ref)set |\{\\rtf)", re.I)
-_SGM_NAME = re.compile(r"sgm(\.(gz|bz2|xz))?$", re.I)
+_SGM_NAME = re.compile(r"sgm(\.(gz|bz2|xz|zst))?$", re.I)
 _SEGMENT_START = re.compile(r"<seg[\s>]", re.I)
 _SEGMENT = re.compile(r"<seg[^>]*>(.*)</seg>", re.I)
 
@@ -30,12 +31,13 @@ def read_parallel(
     yielded too. The files are checked to their ends before the first pair is yielded.
 
     Args:
-        source: A file with one sentence on each line or, without `target`, a TMX file or a
-            tab-separated file whose first two columns are the pair. It may be compressed.
+        source: A file with one sentence on each line or, without `target`, a file of pairs:
+            TSV, CSV, `|||` lines, JSON Lines or TMX. It may be compressed.
         target: The translations of `source`, line by line. If both names end in `sgm`, the
             text of their `<seg>` lines is paired.
         encoding: How to read a file that is not Unicode, where that is in doubt.
-        languages: The source and target language to take from a TMX file.
+        languages: The source and target to take from a file of pairs: language codes,
+            or the names of two columns or keys.
 
     Raises:
         Error: If a file is not text, is ambiguous, or differs from the other in length.
@@ -45,11 +47,11 @@ def read_parallel(
             if is_tmx(read, str(source), encoding):
                 yield from read_tmx(read, str(source), encoding, languages)
             else:
-                _ignore(languages, source)
-                _refuse_markup(table := check_text(read, str(source), encoding))
-                yield from read_tsv(table)
+                _refuse_markup(text := TextFile(read, str(source), encoding))
+                yield from (read_jsonl if is_json(text) else read_delimited)(text, languages)
         return
-    _ignore(languages, source)
+    if languages:
+        say_once(f"--languages has no effect on {source}, which has one language.")
     with open_text(source, encoding) as sources, open_text(target, encoding) as targets:
         if is_sgm(source) and is_sgm(target):
             yield from _sgm_pairs(sources, targets)
@@ -64,11 +66,6 @@ def read_parallel(
 def is_sgm(path: PathLike) -> bool:
     """Say whether a file is named as WMT's test sets are."""
     return bool(_SGM_NAME.search(str(path)))
-
-
-def _ignore(languages: Sequence[str] | None, path: PathLike) -> None:
-    if languages:
-        say_once(f"--languages has no effect on {path}, which is no TMX file.")
 
 
 def _sgm_pairs(sources: TextFile, targets: TextFile) -> Iterator[tuple[str, str]]:

@@ -73,7 +73,7 @@ class Source:
             if not all(self.present(tmp_dir)):
                 for path in unpack(archive, self._home(tmp_dir), self.names):
                     with explaining_os_errors():
-                        _origin_note(path).write_text(archive.name, "utf-8")
+                        _origin_note(path).write_bytes(os.fsencode(archive.name))
         return [path for paths in self.present(tmp_dir) for path in paths]
 
     def pairs(
@@ -101,7 +101,7 @@ class Source:
         """Return `tmp_dir`, unless another archive has put a file of the same name there."""
         archive = file_name(str(self.archive))
         notes = [_origin_note(path) for name in self.names for path in _glob(tmp_dir, name)]
-        taken = any(note.exists() and note.read_text("utf-8") != archive for note in notes)
+        taken = any(note.exists() and note.read_bytes() != os.fsencode(archive) for note in notes)
         return tmp_dir / f"{archive}.unpacked" if taken and archive else tmp_dir
 
     def _fetch_archive(self, tmp_dir: Path) -> Path:
@@ -211,16 +211,16 @@ def _columns(path: Path, columns: Sequence[int], encoding: str | None) -> Iterat
 
 def _checked(pairs: Iterator[Pair], paths: list[Path]) -> Iterator[Pair]:
     """Pass the pairs on, but refuse a corpus that has none, or that is really two tables."""
-    whole = with_tabs = 0
+    whole = tabular = 0
     for source, target in pairs:
         if whole < _PAIRS_TO_JUDGE and source and target:
             whole += 1
-            with_tabs += "\t" in source and "\t" in target
+            tabular += any(mark in source and mark in target for mark in ("\t", " ||| "))
         yield source, target
     names = " and ".join(map(str, paths))
     if not whole:
         raise Error(f"There is no pair with text on both sides in {names}. Check the corpus.")
-    if len(paths) == 2 and with_tabs == whole > 1:
+    if len(paths) == 2 and tabular == whole > 1:
         raise Error(
             f"{names} were taken as source and target, but both look like tables. If each holds "
             "pairs, give them names that end in .tsv; otherwise cut out the column of text."

@@ -1,32 +1,29 @@
 """Sentence pairs from a TMX translation memory."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
-from xml.parsers import expat
+from itertools import chain, islice
+from typing import Any
+from xml.etree.ElementTree import Element, ParseError, XMLPullParser
 
 from tfmgpu.data.chunks import Chunks, peek, unpacked
-from tfmgpu.data.encoding import Decoder, ascii_compatible, checked
-from tfmgpu.data.text.lines import MAX_LINE_BYTES, say_once
+from tfmgpu.data.encoding import checked, decoded
+from tfmgpu.data.text.lines import BYTE_ORDER_MARK, MAX_LINE_LENGTH, say_once
 from tfmgpu.errors import Error
 
-_TMX = re.compile(rb"\s*(<\?.*?\?>\s*|<!--.*?-->\s*|<!.*?>\s*)*+<tmx[\s>]", re.DOTALL)
-_DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding=["']([\w.-]+)""")
+MAX_DEPTH = 100
+MAX_UNIT_LENGTH = 2**23  # Characters, tags included.
+_TMX = re.compile(r"(<\?.*?\?>\s*|<!--.*?-->\s*|<!DOCTYPE[^>[]*(\[.*?])?\s*>\s*)*+<tmx[\s>]", re.S)
+_DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w.-]+)""", re.I)
 _LINE_BREAK = re.compile(r"[ \t]*[\r\n]\s*")
 _CODES = ("bpt", "ept", "it", "ph", "ut")  # These hold the formatting of the original document.
-_HEAD_BYTES = 1 << 14
+_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
+_HEAD_LENGTH = 2**14
 
 
 def is_tmx(read: Callable[[], Chunks], name: str, encoding: str | None = None) -> bool:
     """Say whether a file begins as TMX does."""
-    head = b""
-    for chunk in _bytes(read, name, checked(encoding)):
-        head += chunk
-        if len(head) >= _HEAD_BYTES or head.lstrip()[:1] not in (b"<", b""):
-            break
-    return bool(_TMX.match(head[:_HEAD_BYTES]))
+    return bool(_TMX.match(next(_text(read, name, encoding)), endpos=_HEAD_LENGTH))
 
 
 def read_tmx(
@@ -47,51 +44,101 @@ def read_tmx(
             and the source is the header's `srclang`, or else the one that comes first.
         in_order: Take the one that comes first even if the header names the other.
     """
-    encoding = checked(encoding)
-    declared = _DECLARED.match(peek(_bytes(read, name, encoding))[0])
-    legacy = declared and not declared[1].lower().startswith(b"utf") and declared[1].decode()
-    decoder = Decoder(name, encoding or checked(legacy or None))
-    for line, block in _blocks(_bytes(read, name, encoding), name):
-        decoder.study(block, line)
-    say_once(decoder.conclude())
-
-    def units(parser: _Parser) -> Iterator[list[tuple[str, str]]]:
-        for number, (line, block) in enumerate(_blocks(_bytes(read, name, encoding), name)):
-            yield from parser.feed(decoder.decode(block if number else block.lstrip(), line))
-        yield from parser.feed("", final=True)
-
-    parser = _Parser(name)
-    found = Counter(code for unit in units(parser) for code, _ in unit)
-    source, target = _choose(list(found), languages, "" if in_order else parser.source, name)
+    found: dict[str, str] = {}
+    header = ""
+    for element in _elements(_text(read, name, encoding), name):
+        if element.tag == "tu":
+            found.update(_segments(element, name))
+        elif not in_order:
+            header = element.get("srclang", "")
+    source, target = _choose(list(found), languages, header, name)
     if not languages:
         say_once(f"Taking {source[0]} as the source and {target[0]} as the target in {name}.")
-    for unit in units(_Parser(name)):
-        first, second = (next((t for c, t in unit if c in side), "") for side in (source, target))
-        yield first, second
+    for element in _elements(_text(read, name, encoding), name):
+        if element.tag == "tu":
+            unit = _segments(element, name)
+            first, second = (next((t for c, t in unit if c in s), "") for s in (source, target))
+            yield first, second
 
 
-def _bytes(read: Callable[[], Chunks], name: str, encoding: str | None) -> Chunks:
-    return ascii_compatible(unpacked(read(), name), name, encoding)
+def _text(read: Callable[[], Chunks], name: str, encoding: str | None) -> Iterator[str]:
+    """Return the document in pieces, of which the first holds its prolog."""
+    start, chunks = peek(unpacked(read(), name))
+    if not encoding and (declared := _DECLARED.match(start)):
+        encoding = declared[1].decode()
+    texts = decoded(chunks, name, checked(encoding), say_once)
+    head = ""
+    while len(head) < _HEAD_LENGTH and (text := next(texts, None)) is not None:
+        head += text
+    return chain([head.lstrip(BYTE_ORDER_MARK).lstrip()], texts)
 
 
-def _blocks(chunks: Chunks, name: str) -> Iterator[tuple[int, bytes]]:
-    """Cut after tags, which is never within a character: a TMX file can be one long line."""
-    line, rest = 1, b""
-    for chunk in chunks:
-        block, bracket, rest = (rest + chunk).rpartition(b">")
-        if len(rest) > MAX_LINE_BYTES:
-            raise _too_long(name, line)
-        if bracket:
-            yield line, block + bracket
-            line += block.count(b"\n")
-    yield line, rest
+def _elements(texts: Iterator[str], name: str) -> Iterator[Element]:
+    """Yield the header and each translation unit, and keep nothing else in memory."""
+    parser: Any = XMLPullParser(["start", "end"])
+    path: list[Element] = []
+    line, length, open_units, prolog = 1, 0, 0, ""
+    try:
+        for text in texts:
+            # An entity can expand to a hundred times the file, before any limit of ours applies.
+            if not path and "<!ENTITY" in (prolog := prolog[-8:] + text).partition("<tmx")[0]:
+                raise Error(f"{name} declares an entity, which TMX forbids. Write out its text.")
+            parser.feed(text)
+            length += len(text)
+            for event, element in parser.read_events():
+                if event == "start":
+                    element.tag = element.tag.rpartition("}")[2]
+                    open_units += element.tag == "tu"
+                    path.append(element)
+                    if len(path) > MAX_DEPTH:
+                        raise _over_limit(name, f"elements nested over {MAX_DEPTH} deep", line)
+                    continue
+                path.pop()
+                open_units -= element.tag == "tu"
+                if element.tag in ("tu", "header"):
+                    yield element
+                if path and not open_units:
+                    del path[-1][:]
+                    length = 0
+            if length > MAX_UNIT_LENGTH:
+                raise _over_limit(name, f"a unit of over {MAX_UNIT_LENGTH:,} characters", line)
+            line += text.count("\n")
+        parser.close()
+    except ParseError as error:
+        raise Error(
+            f"{name} is not valid XML: {error}. It is cut short or damaged, or has a bare & or <. "
+            "Correct it, or export it again."
+        ) from error
 
 
-def _too_long(name: str, line: int) -> Error:
+def _over_limit(name: str, what: str, line: int) -> Error:
     return Error(
-        f"A segment near line {line} of {name} is longer than {MAX_LINE_BYTES:,} bytes, the "
-        "limit. Put one sentence in each segment."
+        f"{name} has {what}, the limit, in or after line {line}. Check that its tags are closed, "
+        "and that each segment holds one sentence."
     )
+
+
+def _segments(unit: Element, name: str) -> list[tuple[str, str]]:
+    """Return a unit's language codes, each with its text."""
+    segments: list[tuple[str, str]] = []
+    for variant in unit.iter("tuv"):
+        # Segments without a language pair up by their place.
+        code = _code(variant.get(_LANG) or variant.get("lang") or f"#{len(segments) + 1}")
+        for text in map(_without_codes, variant.findall("seg")):
+            if len(text) > MAX_LINE_LENGTH:
+                raise Error(
+                    f"The segment {text[:40]!r} of {name} is longer than {MAX_LINE_LENGTH:,} "
+                    "characters, the limit. Put one sentence in each segment."
+                )
+            segments.append((code, _LINE_BREAK.sub(" ", text).strip()))
+    return segments
+
+
+def _without_codes(element: Element) -> str:
+    parts = [element.text or ""]
+    for child in element:
+        parts += ["" if child.tag in _CODES else _without_codes(child), child.tail or ""]
+    return "".join(parts)
 
 
 def _choose(
@@ -132,69 +179,3 @@ def _likeness(code: str, other: str) -> int:
 
 def _code(language: str) -> str:
     return language.strip().lower().replace("_", "-")
-
-
-@dataclass
-class _Parser:
-    """Turns text into units, each a list of language codes with their segments."""
-
-    name: str
-    source: str = ""  # The header's srclang.
-    _units: list[list[tuple[str, str]]] = field(default_factory=list)
-    _unit: list[tuple[str, str]] = field(default_factory=list)
-    _language: str = ""
-    _segment: str | None = None
-    _open_codes: int = 0
-
-    def __post_init__(self) -> None:
-        self._expat = expat.ParserCreate()
-        self._expat.buffer_text = True
-        self._expat.StartElementHandler = self._start
-        self._expat.EndElementHandler = self._end
-        self._expat.CharacterDataHandler = self._text
-        self._expat.EntityDeclHandler = self._expat.SkippedEntityHandler = self._entity
-
-    def feed(self, text: str, final: bool = False) -> list[list[tuple[str, str]]]:
-        try:
-            self._expat.Parse(text, final)
-        except expat.ExpatError as error:
-            raise Error(
-                f"{self.name} is not valid XML: {error}. It is cut short or damaged, or has a "
-                "bare & or <. Mend it, or export it again."
-            ) from error
-        units, self._units = self._units, []
-        return units
-
-    def _start(self, tag: str, attributes: dict[str, str]) -> None:
-        if tag == "tuv":
-            # Segments without a language pair up by their place.
-            place = f"#{len(self._unit) + 1}"
-            self._language = _code(attributes.get("xml:lang") or attributes.get("lang") or place)
-        elif tag == "seg":
-            self._segment = ""
-        elif tag in _CODES:
-            self._open_codes += 1
-        elif tag == "header":
-            self.source = attributes.get("srclang", "")
-
-    def _end(self, tag: str) -> None:
-        if tag == "seg":
-            self._unit.append((self._language, _LINE_BREAK.sub(" ", self._segment or "").strip()))
-            self._segment = None
-        elif tag == "tu":
-            self._units.append(self._unit)
-            self._unit = []
-        elif tag in _CODES:
-            self._open_codes -= 1
-
-    def _text(self, text: str) -> None:
-        if self._segment is not None and not self._open_codes:
-            self._segment += text
-            if len(self._segment) > MAX_LINE_BYTES:
-                raise _too_long(self.name, self._expat.CurrentLineNumber)
-
-    def _entity(self, entity: str, *_: object) -> None:
-        raise Error(
-            f"{self.name} has the entity {entity} in line {self._expat.CurrentLineNumber}, and "
-            "TMX allows only XML's five. Write the text itself in its place."
-        )

@@ -1,12 +1,12 @@
 """Translation problems that read their pairs from files."""
 
-import codecs
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tfmgpu.data.download import file_name, is_url
+from tfmgpu.data.encoding import checked
 from tfmgpu.data.text.problem import Text2TextProblem
 from tfmgpu.data.text.sources import PATH_TYPES, Source, bad_entry, sample_lines
 from tfmgpu.errors import Error
@@ -19,7 +19,7 @@ class TranslateProblem(Text2TextProblem):
     is_generate_per_split = True
 
     def source_data_files(self, split: str) -> Sequence[Any]:
-        """Return a split's corpora: `(source, target)` pairs, TSV or TMX files, or `[url, spec]`.
+        """Return a split's corpora: `(source, target)` files, files of pairs, or `[url, spec]`.
 
         A file can be a URL. A relative path is looked for in the working folder and then in
         `tmp_dir`. With no files for "eval", some of the training pairs are held out.
@@ -31,13 +31,7 @@ class TranslateProblem(Text2TextProblem):
         return self.source_data_files("train")
 
     def check_options(self, options: dict[str, Any]) -> dict[str, Any]:
-        try:
-            codecs.lookup(options.get("encoding", "utf-8"))
-        except (LookupError, TypeError):
-            raise Error(
-                f"Unknown --encoding {options['encoding']!r}. Name one such as utf-8, utf-16, "
-                "cp1252 or latin-1."
-            ) from None
+        checked(options.get("encoding"))
         _languages(options)
         return super().check_options(options)
 
