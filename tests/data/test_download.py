@@ -103,7 +103,7 @@ def test_a_damaged_archive_leaves_nothing(pack, tmp_path):
 
 
 def test_a_file_that_is_no_archive_is_not_called_damaged(tmp_path):
-    (tmp_path / "labels.csv").write_text("file,label\na.png,cat\n")
+    (tmp_path / "labels.csv").write_text("PK,label\na.png,cat\n")
     with pytest.raises(tfmgpu.Error, match="labels.csv is not a tar or zip archive") as caught:
         unpack(tmp_path / "labels.csv", tmp_path / "tmp")
     assert "delete" not in str(caught.value).lower()

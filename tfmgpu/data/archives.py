@@ -89,7 +89,7 @@ def _extract(archive: Path, staging: Path, patterns: Sequence[str] | None) -> li
         return patterns is None or any(_matches(str(name), pattern) for pattern in patterns)
 
     with archive.open("rb") as file:
-        is_zip = file.read(2) == b"PK"
+        is_zip = file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
     try:
         with explaining_os_errors():
             if is_zip:

@@ -21,7 +21,7 @@ _BEYOND_ASCII = re.compile(rb"[\0\x1b\x80-\xff]")
 _WHOLE_LINES = re.compile(rb"[^\0\xff]*\n")  # And not UTF-16.
 # Ends before neither a continuation byte of UTF-8 nor a low surrogate of UTF-16.
 _WHOLE_CHARACTERS = re.compile(rb"(?s)(....)*(?=[^\x80-\xbf\xdc-\xdf][^\xdc-\xdf])|")
-_MOJIBAKE = re.compile("Ã[\xa0-\xbf]|â€")  # UTF-8, when it is read as Western text.
+_MOJIBAKE = re.compile("Ã[\xa0-\xbf]|â€|ï»¿")  # UTF-8, when it is read as Western text.
 
 
 def checked(encoding: str | None) -> str | None:
@@ -98,7 +98,7 @@ def _sampled(chunk: bytes, chunks: Chunks, start: int) -> tuple[bytes, bytes]:
 def _encoding_of(sample: bytes, given: str | None) -> tuple[str, bool]:
     """Return the encoding to decode with, and whether it is a guess."""
     unpadded = sample.rstrip(b"\0")  # Data loggers leave their files padded.
-    if b"\0" in unpadded or sample.endswith(b"\n\0"):
+    if b"\0" in unpadded or sample.endswith(b"\n\0") or sample.startswith(codecs.BOM_UTF16_LE):
         sample, candidates = sample[: (len(unpadded) + 3) // 4 * 4], _WIDE
     else:
         sample, candidates = unpadded, _NARROW

@@ -11,6 +11,7 @@ from pathlib import Path
 from tfmgpu.data.text import columns
 from tfmgpu.data.text.lines import MAX_LINE_LENGTH, TextFile, lines_from_stream, say_once
 from tfmgpu.errors import Error
+from tfmgpu.files import explaining_os_errors
 
 Row = tuple[int, list[str]]  # The number of its first line, and its cells.
 
@@ -56,7 +57,7 @@ def read_delimited(text: TextFile, languages: Sequence[str] | None) -> Iterator[
 
 def has_columns(path: str, encoding: str | None) -> bool:
     """Say whether a file begins as a table does."""
-    with Path(path).open("rb") as file:
+    with explaining_os_errors(), Path(path).open("rb") as file:
         return bool(_separator(lines_from_stream(file, path, encoding), path, None))
 
 
