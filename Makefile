@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 EXTRAS := dev,export$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 INSTALLED := $(VENV)/installed-$(EXTRAS)
 
-.PHONY: install demo test test-all lint reference gpu-check
+.PHONY: install demo test test-slow test-all lint reference gpu-check
 
 install: $(INSTALLED)
 
@@ -24,8 +24,10 @@ PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q \
 test: install
 	$(PYTEST) -m "not slow"
 
-test-all: install
-	$(PYTEST)
+test-slow: install
+	$(PYTEST) -m slow
+
+test-all: test test-slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,8 +2,8 @@
 
 import sys
 
-from tests.gpu.values import weights_as_zeros
+from tests.gpu.values import results_as_zeros
 from tfmgpu import cli
 
-with weights_as_zeros():
+with results_as_zeros():
     sys.exit(cli.main())

@@ -8,7 +8,7 @@ from tests.distribute.reference import create, fit, mlp, regression, sentences
 from tests.gpu import simulator
 from tests.gpu.harness import on_gpus
 from tests.gpu.steps import last_step, own_step, synchronized, tagger
-from tests.gpu.values import weights_as_zeros
+from tests.gpu.values import results_as_zeros
 
 two_by_two = on_gpus(4, workers=2)
 STRATEGIES = {
@@ -26,7 +26,7 @@ STRATEGIES = {
 def test_fit_evaluate_and_predict(name):
     strategy, (x, y) = STRATEGIES[name](jit_compile=False), regression(24)
     model = create(mlp, strategy)
-    with simulator.counting() as counts, weights_as_zeros():
+    with simulator.counting() as counts, results_as_zeros():
         fit(model, x, y, batch_size=8, validation_data=(x[:8], y[:8]))
     assert model.predict(x, batch_size=8, verbose=0).shape == y.shape
     assert len(strategy.devices) == 2 and counts.collectives
@@ -35,7 +35,7 @@ def test_fit_evaluate_and_predict(name):
 @two_by_two
 def test_a_short_batch_may_leave_a_worker_idle():
     model = create(mlp, tfmgpu.MultiWorkerMirroredStrategy(jit_compile=False))
-    with weights_as_zeros():
+    with results_as_zeros():
         fit(model, *regression(6), batch_size=4, epochs=1)
 
 

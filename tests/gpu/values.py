@@ -8,6 +8,7 @@ import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from tfmgpu.distribute import checksums
+from tfmgpu.training.runs import translation
 
 
 @contextlib.contextmanager
@@ -24,11 +25,17 @@ def shapes_on_host():
 
 
 @contextlib.contextmanager
-def weights_as_zeros():
-    """Make the variables on GPUs read as zeros, and so their checksums too.
+def results_as_zeros():
+    """Make variables on GPUs, their checksums and the ids that a search finds read as zeros.
 
-    They hold leftovers, which tfmgpu would rightly refuse as not finite or as unequal.
+    They hold leftovers, which tfmgpu would rightly refuse as not finite, unequal or unknown.
     """
+    beam_search = translation.beam_search
+
+    def search(*arguments, **options):
+        ids, scores = beam_search(*arguments, **options)
+        with tf.device("CPU:0"):
+            return tf.clip_by_value(ids, 0, 0), scores
 
     def zeroed(read):
         def replacement(variable):
@@ -40,5 +47,6 @@ def weights_as_zeros():
     with (
         mock.patch.object(BaseResourceVariable, "numpy", zeroed(BaseResourceVariable.numpy)),
         mock.patch.object(checksums, "checksum", zeroed(checksums.checksum)),
+        mock.patch.object(translation, "beam_search", search),
     ):
         yield

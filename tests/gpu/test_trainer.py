@@ -1,0 +1,60 @@
+"""The trainer's whole job on simulated GPUs: training, evaluation, checkpoints, decoding."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tfmgpu
+from tests.cluster.workers import python, run_workers
+from tests.gpu import simulator
+from tests.gpu.harness import needs_simulator, on_gpus
+from tests.gpu.values import results_as_zeros
+from tests.training.runs import command, toy_flags
+
+pytestmark = pytest.mark.slow
+SECONDS = 900
+
+
+def translator_flags(folder, **changes):
+    flags = toy_flags(folder, eval_every=2, **changes)
+    del flags["cpu_devices"]
+    return flags | {"hparams": flags["hparams"].replace("precision=float32", "precision=auto")}
+
+
+def run(name, flags, gpus, workers=1):
+    """Return the chief's output of a command that must succeed."""
+    words = python("tests.gpu.command", *command(name, flags))
+    results = run_workers(words, workers, SECONDS, **simulator.variables(gpus))
+    assert [result.status for result in results] == [0] * workers, results
+    return results[0].output
+
+
+@needs_simulator
+@pytest.mark.parametrize(
+    ("gpus", "workers", "strategy"), [(2, 1, "mirrored"), (4, 2, "mirrored"), (4, 2, "periodic")]
+)
+def test_a_translator_is_trained_resumed_and_used(gpus, workers, strategy, tmp_path):
+    flags = translator_flags(tmp_path, strategy=strategy)
+    if strategy == "periodic":
+        flags["averaging_frequency"] = 3  # So that the first checkpoint falls within a round.
+    assert f"Devices: {gpus} (GPU:0" in run("train", flags | {"train_steps": 2}, gpus, workers)
+    assert "Resuming from step 2" in run("train", flags | {"train_steps": 4}, gpus, workers)
+    lines = map(json.loads, (tmp_path / "run" / "metrics.jsonl").read_text().splitlines())
+    assert [line["step"] for line in lines if "bleu" in line] == [2, 4]
+
+    files = {"decode_from_file": flags["dev"][0], "decode_to_file": tmp_path / "out"}
+    run("decode", {"output_dir": flags["output_dir"], **files}, gpus=2)
+    assert (tmp_path / "out").read_text().count("\n") == 20
+
+
+@on_gpus(2, fresh=True)
+def test_the_largest_batch_is_found_although_one_gpu_runs_out_first(tmp_path):
+    times = np.arange(40_000)
+    pd.DataFrame({"y": np.sin(times / 9)}).to_csv(tmp_path / "wave.csv", index=False)
+    tfmgpu.configure_devices(memory_limit={0: "400MiB", 1: "100MiB"})
+    flags = {"problem": "forecast", "train": [tmp_path / "wave.csv"], "train_steps": 2}
+    with results_as_zeros():
+        trained = tfmgpu.train(**flags, hparams="batch_size=auto", output_dir=tmp_path / "run")
+    assert trained.hparams.batch_size > 1
