@@ -1,7 +1,9 @@
 """Finding the cluster from what TF_CONFIG, Slurm and mpiexec put in the environment."""
 
 import json
+import os
 import random
+import shlex
 import shutil
 import subprocess
 import sys
@@ -109,6 +111,38 @@ def test_slurm(find):
         assert find(TFMGPU_PORT="high").addresses
     with pytest.raises(Error, match="do not add up"):
         find(SLURM_STEP_TASKS_PER_NODE="5")
+
+
+@pytest.mark.parametrize(
+    ("has_terminal", "script", "is_cluster"),
+    [
+        (True, "{program}; true", False),  # Typed at the prompt of `srun --pty bash`.
+        (True, "setsid --wait {program} </dev/null; true", False),  # A notebook started there.
+        (True, "SLURM_TASK_PID=0 {program}; true", False),  # A container started there.
+        (True, "exec {program}", True),  # `srun --pty python train.py`
+        (False, "exec {program}", True),  # `srun python train.py`, typed at that prompt.
+        (False, "{program}; true", True),  # `srun train.sh`, typed there.
+    ],
+)
+def test_an_interactive_slurm_shell_is_one_process_and_its_steps_are_clusters(
+    has_terminal, script, is_cluster, tmp_path
+):
+    code = "import tfmgpu.cluster as c; print(bool(c.find_cluster()), file=open('found', 'w'))"
+    script = script.format(program=shlex.join([sys.executable, "-c", code]))
+    variables = {name: str(value) for name, value in (SRUN | {"SLURM_PTY_PORT": 40001}).items()}
+    # As Slurm starts a task: in a session of its own, which with --pty has a terminal.
+    ours, theirs = os.openpty()
+    with open(ours), open(theirs) as terminal:
+        subprocess.run(
+            ["setsid", "--wait", *(["--ctty"] if has_terminal else [])]
+            + ["sh", "-c", f"export SLURM_TASK_PID=$$; {script}"],
+            stdin=terminal if has_terminal else subprocess.DEVNULL,
+            env=os.environ | variables,
+            cwd=tmp_path,
+            check=True,
+            timeout=60,
+        )
+    assert (tmp_path / "found").read_text() == f"{is_cluster}\n"
 
 
 def test_host_lists_expand_as_tensorflow_expands_them():

@@ -1,13 +1,16 @@
 """Reads a process's place in a cluster from TF_CONFIG, mpiexec or Slurm."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import os
 import re
 import socket
+import sys
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 
 from tfmgpu.cluster import addresses
 from tfmgpu.errors import Error
@@ -104,8 +107,8 @@ def _read_tf_config(config: object) -> Cluster | None:
         raise ValueError('tfmgpu has no parameter servers, so make the "ps" tasks workers')
     # An evaluator stands outside the training cluster, as it does in TensorFlow.
     training = ("chief", "master", "worker")
-    for kind in jobs.keys() - {*training, "evaluator", "ps"}:
-        raise ValueError(f'the type of task {kind!r} is neither "chief" nor "worker"')
+    if unknown := sorted(jobs.keys() - {*training, "evaluator", "ps"}):
+        raise ValueError(f'the type of task {unknown[0]!r} is neither "chief" nor "worker"')
     members = {(kind, i): a for kind in training for i, a in enumerate(jobs.get(kind, []))}
     found = tuple(members.values())
     machines = [addresses.machine_of(address) for address in found]
@@ -153,7 +156,7 @@ def _from_slurm() -> Cluster | None:
     # Only srun sets the step's variables. A batch script's own shell is no worker.
     if "SLURM_STEP_NUM_TASKS" not in os.environ or _number("SLURM_STEP_NUM_TASKS") == 1:
         return None
-    if "SLURM_PTY_PORT" in os.environ:  # `srun --pty` starts one shell, whatever the task count.
+    if _in_interactive_step():
         return None
     nodes, layout = (os.environ.get(f"SLURM_STEP_{n}", "") for n in ("NODELIST", "TASKS_PER_NODE"))
     try:
@@ -173,6 +176,27 @@ def _from_slurm() -> Cluster | None:
     find = functools.partial(addresses.on_ports_of_job, hosts, job)
     host = hosts[rank]
     return Cluster(rank, len(hosts), hosts[:rank].count(host), hosts.count(host), "Slurm", find)
+
+
+def _in_interactive_step() -> bool:
+    """Say whether a user typed this at the prompt of `srun --pty`, so that no other task runs it.
+
+    SLURM_PTY_PORT alone does not tell, since the steps started from that prompt inherit it.
+    But only a step with `--pty` gives its task a controlling terminal.
+    """
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    task = os.environ.get("SLURM_TASK_PID", "self")
+    if task == str(os.getpid()) and not hasattr(sys, "ps1"):  # `srun --pty python train.py`
+        return False
+    # The task is asked first, as `setsid` and Jupyter detach their children from the terminal.
+    # A container may hide it.
+    for process in (task, "self"):
+        with contextlib.suppress(OSError):
+            status = Path("/proc", process, "stat").read_bytes()
+            _state, _parent, _group, _session, terminal, *_ = status.rpartition(b")")[2].split()
+            return int(terminal) != 0
+    return False
 
 
 def _tasks_per_node(layout: str) -> list[int]:
