@@ -9,7 +9,7 @@ import pytest
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config
 
-from tfmgpu.devices import inventory, settings, tensorflow_private
+from tfmgpu.devices import inventory, notices, settings, tensorflow_private
 
 GIB = 2**30
 
@@ -85,6 +85,8 @@ class Machine:
         self._fake_driver([CARDS[i] for i in order], cuda_version, cuda_error, nvml_error)
         self._fake_tensorflow(range(len(order)) if tensorflow_sees is None else tensorflow_sees)
         self._patch(settings, "process", settings._Process())
+        self.cudnn = (9, 10)
+        self._patch(notices, "cudnn_version", lambda: self.cudnn)
         self.reserved = []
         self._patch(settings, "_allocate_and_free", lambda *call: self.reserved.append(call))
         for variable in ("TF_FORCE_GPU_ALLOW_GROWTH", "CUDA_VISIBLE_DEVICES"):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 
 import pynvml
 import pytest
@@ -56,6 +57,22 @@ def test_a_gpu_that_tensorflow_ignores_is_named(make_machine):
     make_machine(tensorflow_sees=[0, 1, 2])
     assert column("index") == [0, 1, 2, None]
     assert "ignores the GTX 1080" in describe_hardware()["notices"][0]
+
+
+@pytest.mark.parametrize(
+    ("cudnn", "named"), [((9, 10), []), (None, []), ((9, 11), ["V100", "GTX 1080"])]
+)
+def test_a_cudnn_without_code_for_a_gpu_is_named(machine, caplog, cudnn, named):
+    def advised(notices):
+        return re.findall(r"\((.*)\) has compute capability.*cudnn-cu12.*<9.11", "\n".join(notices))
+
+    machine.cudnn = cudnn
+    assert advised(describe_hardware()["notices"]) == named
+    training_devices(2)
+    assert not advised(caplog.messages)
+    training_devices()
+    training_devices()
+    assert advised(caplog.messages) == named
 
 
 def test_a_machine_without_a_driver(cpu_machine, caplog):

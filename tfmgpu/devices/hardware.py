@@ -37,8 +37,8 @@ def describe_hardware() -> dict[str, Any]:
         for gpu in inventory.gpus:
             if gpu not in indices:
                 sentences.append(f"TensorFlow ignores the {gpu.name}, as too old or too small.")
-            elif gpu.display:
-                sentences.append(notices.display_notice(indices[gpu], gpu))
+            else:
+                sentences += notices.about_gpu(indices[gpu], gpu)
         if any(gpu and gpu.nvidia_smi_index not in (None, i) for gpu, i in indices.items()):
             sentences.append("nvidia-smi numbers these GPUs differently. --gpus takes ours.")
     cuda = inventory.cuda_version

@@ -70,6 +70,15 @@ def take_inventory() -> Inventory:
         pynvml.nvmlShutdown()
 
 
+def cudnn_version() -> tuple[int, int] | None:
+    """Return the version of the cuDNN that TensorFlow loaded when it listed the GPUs, if any."""
+    try:
+        number = ctypes.CDLL("libcudnn.so.9").cudnnGetVersion()
+    except OSError:
+        return None
+    return number // 10_000, number % 10_000 // 100
+
+
 class _CudaError(Exception):
     """Carries a CUresult other than success."""
 

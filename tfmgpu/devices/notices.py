@@ -1,4 +1,4 @@
-"""Words what a user should know about their GPUs: why one is missing, or may time out."""
+"""Words what a user should know about their GPUs: why one is missing, or may fail."""
 
 import importlib.util
 import os
@@ -8,7 +8,7 @@ import pynvml
 
 from tfmgpu.cluster import find_cluster
 from tfmgpu.devices import settings
-from tfmgpu.devices.inventory import Gpu, Inventory, take_inventory
+from tfmgpu.devices.inventory import Gpu, Inventory, cudnn_version, take_inventory
 from tfmgpu.errors import Error
 from tfmgpu.log import log
 
@@ -16,6 +16,8 @@ _CUDA_MAJOR = 12  # What TensorFlow's wheels are built with.
 # Values of CUresult in cuda.h.
 _NO_DEVICE = 100
 _DRIVER_MISMATCH = (803, 804)
+# From this release on, cuDNN has no code for GPUs below this compute capability.
+_NARROWER_CUDNN, _LEAST_CAPABILITY = (9, 11), (7, 5)
 
 
 def say_once(notice: str) -> None:
@@ -139,6 +141,16 @@ def name_own_gpus() -> None:
         )
 
 
+def about_gpu(index: int, gpu: Gpu) -> list[str]:
+    """Return what a user should know before training on this GPU."""
+    notices = [display_notice(index, gpu)] if gpu.display else []
+    if gpu.compute_capability < _LEAST_CAPABILITY:
+        cudnn = cudnn_version()
+        if cudnn and cudnn >= _NARROWER_CUDNN:
+            notices.append(_cudnn_notice(index, gpu, cudnn))
+    return notices
+
+
 def display_notice(index: int, gpu: Gpu) -> str:
     risk = ", and the driver stops any kernel on it that runs for seconds" if gpu.watchdog else ""
     return (
@@ -147,11 +159,20 @@ def display_notice(index: int, gpu: Gpu) -> str:
     )
 
 
-def name_displays(names: list[str]) -> None:
-    """Point out those among the devices `names` that drive a display."""
+def _cudnn_notice(index: int, gpu: Gpu, version: tuple[int, int]) -> str:
+    capability, cudnn = ("{}.{}".format(*pair) for pair in (gpu.compute_capability, version))
+    return (
+        f"GPU {index} ({gpu.name}) has compute capability {capability}, for which cuDNN {cudnn} "
+        "has no code, so convolutions and LSTMs will fail on it. "
+        'Run: pip install "nvidia-cudnn-cu12>=9.10.2.21,<9.11"'
+    )
+
+
+def warn_about_gpus(names: list[str]) -> None:
+    """Give the notices of the GPUs among the devices `names`."""
     indices = [index for name, index in settings.current().gpu_names().items() if name in names]
     inventory = take_inventory() if indices else Inventory()
     for index in indices:
-        gpu = settings.hardware_of(index, inventory)
-        if gpu and gpu.display:
-            say_once(display_notice(index, gpu))
+        if gpu := settings.hardware_of(index, inventory):
+            for notice in about_gpu(index, gpu):
+                say_once(notice)

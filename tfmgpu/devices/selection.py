@@ -32,7 +32,7 @@ def training_devices(devices: int | Sequence[Any] | None = None) -> list[str]:
         names = _counted(devices, in_force)
     if not isinstance(devices, Iterable):
         notices.explain_cpu_fallback()
-    notices.name_displays(names)
+    notices.warn_about_gpus(names)
     notices.name_own_gpus()
     settings.reserve_memory(names)
     return names
