@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from tfmgpu import registry
+from tfmgpu.distribute import keras_internals
 from tfmgpu.errors import unknown_name
 from tfmgpu.files import PathLike
 from tfmgpu.hparams import HParams
@@ -54,10 +55,17 @@ def load(
 def load_on_host(
     output_dir: PathLike, checkpoint: str | int | None, usr_dir: PathLike | None
 ) -> Run:
-    """Open a run in float32, with plain variables in the host's memory and no strategy."""
+    """Open a run in float32, with plain variables in the host's memory and no strategy.
+
+    A graph that is traced from it runs on any CPU, even if this process has a GPU.
+    """
     folder, record = _open(output_dir, usr_dir, "float32")
     with tf.device("CPU:0"):
-        return run_class(record.kind)(folder, record, _trained_model(folder, record, checkpoint))
+        model = _trained_model(folder, record, checkpoint)
+        for layer in keras_internals.layers_of(model):
+            if hasattr(layer, "use_cudnn"):  # Keras takes cuDNN whenever a GPU is visible.
+                layer.use_cudnn = False
+        return run_class(record.kind)(folder, record, model)
 
 
 def run_class(kind: str) -> type[Run]:
