@@ -132,7 +132,7 @@ def test_an_interactive_slurm_shell_is_one_process_and_its_steps_are_clusters(
     variables = {name: str(value) for name, value in (SRUN | {"SLURM_PTY_PORT": 40001}).items()}
     # As Slurm starts a task: in a session of its own, which with --pty has a terminal.
     ours, theirs = os.openpty()
-    with open(ours), open(theirs) as terminal:
+    with os.fdopen(ours), os.fdopen(theirs) as terminal:
         subprocess.run(
             ["setsid", "--wait", *(["--ctty"] if has_terminal else [])]
             + ["sh", "-c", f"export SLURM_TASK_PID=$$; {script}"],
