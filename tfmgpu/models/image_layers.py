@@ -9,7 +9,7 @@ from keras import layers
 
 from tfmgpu.errors import Error, require_int
 from tfmgpu.hparams import HParams
-from tfmgpu.models import common_hparams
+from tfmgpu.models import common_hparams, kernels
 
 _SIDE_AFTER_STEM = 48
 
@@ -64,7 +64,7 @@ class LocalResponseNorm(layers.Layer):
         channels = np.arange(inputs.shape[-1])
         band = tf.constant(1e-4 * (abs(channels[:, None] - channels) <= 2), tf.float32)
         wide = tf.cast(inputs, tf.float32)
-        root = tf.math.rsqrt(2 + tf.tensordot(tf.square(wide), band, 1))
+        root = tf.math.rsqrt(2 + kernels.project(tf.square(wide), band))
         return tf.cast(wide * root * tf.sqrt(root), inputs.dtype)
 
     def compute_output_shape(self, input_shape: Any) -> Any:

@@ -1,13 +1,15 @@
 """The element-wise parts of a step, arranged to pass over memory as few times as possible."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tfmgpu.distribute.keras_internals import is_inferring_shapes
+from tfmgpu.distribute.split import sizes
 from tfmgpu.optimizers.internals import within_xla
 
 
@@ -40,7 +42,7 @@ def fused(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     @functools.wraps(function)
     def call(*values: Any, **settings: Any) -> tf.Tensor:
         tensors = [tf.convert_to_tensor(value) for value in values]
-        fixed_shapes = all(tensor.shape.is_fully_defined() for tensor in tensors)
+        fixed_shapes = sizes.are_fixed(tensors)
         if not fixed_shapes or within_xla() or tf.executing_eagerly() or is_inferring_shapes():
             return function(*tensors, **settings)
 
@@ -55,6 +57,15 @@ def fused(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     return tf.autograph.experimental.do_not_convert(call)
 
 
+def project(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    """Multiply the last axis of `x` by `matrix`, in one matmul.
+
+    `tf.tensordot` would compute unknown sizes on the GPU, and wait for it to read them back.
+    """
+    rows = tf.matmul(tf.reshape(x, [-1, x.shape[-1]]), matrix)
+    return tf.reshape(rows, [*keras.ops.shape(x)[:-1], matrix.shape[-1]])
+
+
 def _scramble(bits: tf.Tensor) -> tf.Tensor:
     """MurmurHash3's finalizer, without the last shift: only the high bits are used."""
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
@@ -62,11 +73,24 @@ def _scramble(bits: tf.Tensor) -> tf.Tensor:
     return bits
 
 
+def _count_from(first: tf.Tensor, shape: Sequence[Any]) -> tf.Tensor:
+    """Return consecutive numbers in this shape, as a sum of one short range for each axis.
+
+    One long range would become a constant of up to 10 MB in the compiled program. If the shape
+    is unknown, its length would be multiplied out on the GPU and read back.
+    """
+    numbers, stride = first, 1
+    for inner_axes, size in enumerate(reversed(shape)):
+        offsets = tf.reshape(tf.range(size) * stride, [-1, *[1] * inner_axes])
+        numbers += tf.cast(offsets, first.dtype)
+        stride *= size
+    return numbers
+
+
 @tf.function(autograph=False)  # Traced once for a shape, where a model has dozens of dropouts.
-def _dropout_factor(shape: Any, seed: tf.Tensor, rate: float) -> tf.Tensor:
-    seed, size = tf.cast(seed, tf.uint32), tf.reduce_prod(tf.cast(shape, tf.int64))
-    index = tf.reshape(tf.cast(tf.range(size), tf.uint32), shape)
-    bits = _scramble(index + _scramble(_scramble(seed[0]) + seed[1]))
+def _dropout_factor(shape: Sequence[Any], seed: tf.Tensor, rate: float) -> tf.Tensor:
+    seed = tf.cast(seed, tf.uint32)
+    bits = _scramble(_count_from(_scramble(_scramble(seed[0]) + seed[1]), shape))
     return tf.where(bits >= np.uint32(rate * 2**32), 1 / (1 - rate), 0.0)
 
 
@@ -77,9 +101,8 @@ def dropout(x: tf.Tensor, seed: tf.Tensor, rate: float) -> tf.Tensor:
     """
     if not rate:
         return x
-    shape = tuple(x.shape) if x.shape.is_fully_defined() else tf.shape(x)
     compute = _dropout_factor.python_function if tf.executing_eagerly() else _dropout_factor
-    factor = compute(shape, seed, rate)
+    factor = compute(keras.ops.shape(x), seed, rate)
     factor.set_shape(x.shape)
     # Scaled in float32: bfloat16 would round the factor, and so bias the mean.
     return tf.cast(tf.cast(x, tf.float32) * factor, x.dtype)

@@ -14,7 +14,7 @@ from tfmgpu import registry
 from tfmgpu.data import PAD_ID, TextSpec
 from tfmgpu.errors import Error, unknown_name
 from tfmgpu.hparams import HParams
-from tfmgpu.models import common_hparams
+from tfmgpu.models import common_hparams, kernels
 from tfmgpu.models.text_model import TextModel, WithDropout
 from tfmgpu.optimizers.t2t_schedule import use_legacy
 
@@ -166,7 +166,7 @@ class _Attention(WithDropout):
 
 
 def _project(x: tf.Tensor, matrix: keras.Variable) -> tf.Tensor:
-    return tf.tensordot(x, tf.cast(matrix.value, x.dtype), 1)
+    return kernels.project(x, tf.cast(matrix.value, x.dtype))
 
 
 @registry.register_model
@@ -223,11 +223,14 @@ class LSTMSeq2seq(TextModel):
         return self.logits(hidden, ids), states
 
     def _encode(self, ids: tf.Tensor, training: bool | None) -> tuple[Any, list[State]]:
-        real, hidden, states = ids != PAD_ID, self.source_embedding(ids, training=training), []
+        # cuDNN wants the lengths on the host, where int32 stays. Keras would add up a bool mask
+        # on the GPU, and read the sums back.
+        mask = tf.sign(ids)
+        hidden, states = self.source_embedding(ids, training=training), []
         for layer in self.encoder:
-            hidden, state = layer(hidden, real, training=training)
+            hidden, state = layer(hidden, mask, training=training)
             states.append(state)
-        return (hidden, real), states
+        return (hidden, ids != PAD_ID), states
 
     def _decode(
         self, ids: tf.Tensor, states: list[State], training: bool | None

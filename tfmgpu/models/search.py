@@ -1,4 +1,9 @@
-"""Beam search for a batch of sentences, as one TensorFlow loop."""
+"""Beam search for a batch of sentences, as one TensorFlow loop.
+
+Ids and indices are int64 here, and only sizes are int32. TensorFlow does most int32 arithmetic on
+the host, which would have to wait for the GPU each time. As it is, it waits once a token, to learn
+which sentences are still open.
+"""
 
 from typing import Any, NamedTuple
 
@@ -63,8 +68,9 @@ def beam_search(
     `beam_size` have ended. With `beam_size=1` the search is greedy.
     """
     decoder = model if hasattr(model, "decode_step") else _Uncached(model)
+    ids_dtype = getattr(decoder, "decoding_dtype", tf.int32)
     rows = tf.shape(inputs)[0]
-    limits = tf.math.count_nonzero(inputs, 1, dtype=tf.int32) + extra_length
+    limits = tf.math.count_nonzero(inputs, 1) + extra_length
     width = tf.shape(inputs)[1] + extra_length
 
     def penalty(length: tf.Tensor) -> tf.Tensor:
@@ -72,46 +78,47 @@ def beam_search(
 
     def step(length: tf.Tensor, state: _Open, best: tf.Tensor, best_score: tf.Tensor) -> Any:
         limit = tf.gather(limits, state.sentence)
-        logits, cache = decoder.decode_step(
-            state.ids[:, :, -1], length - 1, state.memory, state.cache
-        )
+        at_limit = tf.cast(length, tf.int64) >= limit
+        latest = tf.cast(state.ids[:, :, -1], ids_dtype)
+        logits, cache = decoder.decode_step(latest, length - 1, state.memory, state.cache)
         log_probabilities = tf.nn.log_softmax(tf.cast(logits, tf.float32))
         top, beams, tokens = _candidates(state.log_probability, log_probabilities)
 
         # A hypothesis may end if that is among the best continuations, and must at its limit.
         endings = state.log_probability + log_probabilities[:, :, EOS_ID]
-        may_end = (endings >= top[:, beam_size - 1, None]) | (length >= limit)[:, None]
+        may_end = (endings >= top[:, beam_size - 1, None]) | at_limit[:, None]
         ends = may_end & (endings > NO_HYPOTHESIS)
-        count = state.ended + tf.math.count_nonzero(ends, 1, dtype=tf.int32)
+        count = state.ended + tf.math.count_nonzero(ends, 1)
         scores = tf.where(ends, endings / penalty(length), _IMPOSSIBLE)
-        padding = [[0, 0], [0, 0], [0, width - length + 1]]
-        ended = tf.pad(state.ids[:, :, 1:], padding, constant_values=PAD_ID)
+        padding = _padding(tf.shape(state.ids)[0], beam_size, width - length + 1)
+        ended = tf.concat([state.ids[:, :, 1:], padding], 2)  # tf.pad has no GPU kernel for int64.
         known, known_scores = _rows((best, best_score), state.sentence)
-        scores, places = tf.math.top_k(tf.concat([known_scores, scores], 1), wanted)
+        scores, places = _top_k(tf.concat([known_scores, scores], 1), wanted)
         ended = tf.gather(tf.concat([known, ended], 1), places, batch_dims=1)
-        best = tf.tensor_scatter_nd_update(best, state.sentence[:, None], ended)
-        best_score = tf.tensor_scatter_nd_update(best_score, state.sentence[:, None], scores)
+        best = _with_rows(best, state.sentence, ended)
+        best_score = _with_rows(best_score, state.sentence, scores)
 
-        top, chosen = tf.math.top_k(tf.where(tokens == EOS_ID, _IMPOSSIBLE, top), beam_size)
+        top, chosen = _top_k(tf.where(tokens == EOS_ID, _IMPOSSIBLE, top), beam_size)
         beams, tokens = (tf.gather(x, chosen, batch_dims=1) for x in (beams, tokens))
         ids = tf.concat([tf.gather(state.ids, beams, batch_dims=1), tokens[:, :, None]], 2)
         hopeful = top[:, 0] / penalty(limit) > scores[:, -1]
         if early_stopping or beam_size == 1:
             hopeful &= count < beam_size
-        keep = tf.cast(tf.where(hopeful & (length < limit))[:, 0], tf.int32)
+        keep = tf.where(tf.cast(hopeful & ~at_limit, tf.int32))[:, 0]
         parents = tf.reshape(keep[:, None] * beam_size + tf.gather(beams, keep), [-1])
         kept = _rows(_Open(state.sentence, ids, top, count, state.memory, cache=()), keep)
         return length + 1, kept._replace(cache=_rows(cache, parents)), best, best_score
 
     memory, cache = decoder.start_decoding(inputs)
+    sentences = tf.cast(tf.range(rows), tf.int64)
     start = _Open(
-        sentence=tf.range(rows),
-        ids=tf.fill([rows, beam_size, 1], EOS_ID),
+        sentence=sentences,
+        ids=tf.fill([rows, beam_size, 1], tf.constant(EOS_ID, tf.int64)),
         # The beams begin alike, so all but one are ruled out.
         log_probability=tf.tile([[0.0] + [_IMPOSSIBLE] * (beam_size - 1)], [rows, 1]),
-        ended=tf.zeros([rows], tf.int32),
+        ended=tf.zeros([rows], tf.int64),
         memory=memory,
-        cache=_rows(cache, tf.repeat(tf.range(rows), beam_size)),
+        cache=_rows(cache, tf.repeat(sentences, beam_size)),
     )
     shapes = _Open(
         sentence=tf.TensorShape([None]),
@@ -121,9 +128,9 @@ def beam_search(
         memory=tf.nest.map_structure(_loose_shape, memory),
         cache=tf.nest.map_structure(_loose_shape, cache),
     )
-    none_yet = tf.fill([rows, wanted, width], PAD_ID), tf.fill([rows, wanted], _IMPOSSIBLE)
+    none_yet = _padding(rows, wanted, width), tf.fill([rows, wanted], _IMPOSSIBLE)
     _, _, best, best_score = tf.while_loop(
-        lambda length, state, *_: tf.size(state.sentence) > 0,
+        lambda length, state, *_: tf.minimum(tf.size(state.sentence), width + 1 - length) > 0,
         step,
         (tf.constant(1), start, *none_yet),
         shape_invariants=(
@@ -133,7 +140,7 @@ def beam_search(
             tf.TensorShape([None, wanted]),
         ),
     )
-    return best, best_score
+    return tf.cast(best, tf.int32), best_score
 
 
 def _candidates(
@@ -145,9 +152,11 @@ def _candidates(
     each = min(beams + 2, vocab_size)
     top, tokens = _top_tokens(log_probabilities, each)
     totals = tf.where(tokens == PAD_ID, _IMPOSSIBLE, so_far[:, :, None] + top)
-    totals, tokens = (tf.reshape(x, [-1, beams * each]) for x in (totals, tokens))
-    top, index = tf.math.top_k(totals, 2 * beams)
-    return top, index // each, tf.gather(tokens, index, batch_dims=1)
+    pairs = tf.range(beams, dtype=tf.int64)[:, None] * vocab_size + tokens
+    totals, pairs = (tf.reshape(x, [-1, beams * each]) for x in (totals, pairs))
+    top, index = _top_k(totals, 2 * beams)
+    pairs = tf.gather(pairs, index, batch_dims=1)
+    return top, pairs // vocab_size, pairs % vocab_size
 
 
 def _top_tokens(scores: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
@@ -157,20 +166,35 @@ def _top_tokens(scores: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
     """
     _, beams, vocab_size = scores.shape
     if vocab_size < 4 * count * _BLOCK:
-        return tf.math.top_k(scores, count)
+        return _top_k(scores, count)
     filler = tf.fill([tf.shape(scores)[0], beams, -vocab_size % _BLOCK], _IMPOSSIBLE)
     blocks = tf.reshape(
         tf.concat([scores, filler], 2), [-1, beams, -(-vocab_size // _BLOCK), _BLOCK]
     )
-    _, best = tf.math.top_k(tf.reduce_max(blocks, -1), count)
+    _, best = _top_k(tf.reduce_max(blocks, -1), count)
     chosen = tf.reshape(tf.gather(blocks, best, batch_dims=2), [-1, beams, count * _BLOCK])
-    top, index = tf.math.top_k(chosen, count)
+    top, index = _top_k(chosen, count)
     tokens = tf.gather(best, index // _BLOCK, batch_dims=2) * _BLOCK + index % _BLOCK
     return top, tf.where(tokens < vocab_size, tokens, PAD_ID)  # A model may rule out nearly all.
 
 
+def _top_k(scores: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
+    top, index = tf.math.top_k(scores, count)  # Its GPU kernel has no int64 indices.
+    return top, tf.cast(index, tf.int64)
+
+
+def _padding(*shape: tf.Tensor | int) -> tf.Tensor:
+    return tf.fill(shape, tf.constant(PAD_ID, tf.int64))
+
+
 def _rows(tensors: Any, index: tf.Tensor) -> Any:
     return tf.nest.map_structure(lambda tensor: tf.gather(tensor, index), tensors)
+
+
+def _with_rows(table: tf.Tensor, index: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """Replace some rows. In float64, as the GPU's kernel takes integers to the host and back."""
+    wide_table, wide_rows = tf.cast(table, tf.float64), tf.cast(rows, tf.float64)
+    return tf.cast(tf.tensor_scatter_nd_update(wide_table, index[:, None], wide_rows), table.dtype)
 
 
 def _loose_shape(tensor: tf.Tensor) -> tf.TensorShape:

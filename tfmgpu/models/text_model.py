@@ -55,6 +55,7 @@ class TextModel(SpecModel):
 
     kind = "text"
     spec_type = TextSpec
+    decoding_dtype = tf.int64  # Of the ids for `decode_step`. int32 would travel to the host.
 
     def add_embeddings(self, rate: float) -> None:
         """Make `source_embedding` and `target_embedding`, which are one layer if they are tied."""

@@ -22,8 +22,8 @@ class _Side(NamedTuple):
 
     @classmethod
     def one_sentence_a_row(cls, ids: tf.Tensor) -> "_Side":
-        positions = tf.cumsum(tf.ones_like(ids), axis=1, exclusive=True)
-        return cls(ids, tf.cast(ids != PAD_ID, tf.int32), positions)
+        positions = tf.zeros(tf.shape(ids), tf.int32) + tf.range(tf.shape(ids)[1])
+        return cls(ids, ids != PAD_ID, positions)
 
     def sees(self, keys: "_Side") -> tf.Tensor:
         """Return the attention mask that keeps each token within its own sentence pair."""
