@@ -45,6 +45,34 @@ def test_the_estimate_counts_each_kind_and_says_what_would_fit(monkeypatch):
     assert "alone do not fit" in str(estimate_memory(dense_stack(), (X, X)))
 
 
+def test_frozen_layers_count_with_what_their_forward_pass_needs_at_a_time():
+    def activations(depth):
+        frozen = [keras.layers.Dense(1000, use_bias=False, trainable=False) for _ in range(depth)]
+        narrow = keras.layers.Dense(1, trainable=False)
+        model = keras.Sequential([keras.Input((8,)), *frozen, narrow, keras.layers.Dense(8)])
+        model.compile("sgd", "mse")
+        (device,) = estimate_memory(model, (X, X)).as_dict()["devices"].values()
+        return device["activations"]
+
+    one_layers_input_and_output = 2 * len(X) * 1000 * 4
+    assert activations(2) == activations(5) == pytest.approx(one_layers_input_and_output, rel=0.01)
+
+
+def test_a_model_that_cannot_be_traced_gets_no_figure_for_its_activations(monkeypatch):
+    class WithoutCall(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.inner = dense_stack()
+
+    estimate = estimate_memory(WithoutCall(), X)
+    (device,) = json.loads(json.dumps(estimate.as_dict()))["devices"].values()
+    assert (device["weights"], device["activations"], device["total"]) == (4 * LAYER, None, None)
+    assert estimate.largest_batch_factor is None
+    assert "cannot be traced" in str(estimate) and "would fit (" not in str(estimate)
+    limit(monkeypatch, LAYER)
+    assert estimate_memory(WithoutCall(), X).largest_batch_factor == 0
+
+
 def test_replicas_share_the_batch_and_stages_share_the_weights():
     def devices(strategy):
         model = create(lambda: dense_stack(optimizer="sgd"), strategy)

@@ -6,16 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tfmgpu.devices import memory, training_devices
 from tfmgpu.distribute import batches, keras_internals
 from tfmgpu.distribute.batches import Batch
 from tfmgpu.distribute.hints import hints_of
+from tfmgpu.distribute.split import sizes
 from tfmgpu.distribute.split.partition import KINDS, Costs
 from tfmgpu.distribute.split.survey import Unit, survey
 from tfmgpu.errors import Error
+
+_STATE = ("weights", "gradients", "slots")
 
 
 class MemoryEstimate:
@@ -24,21 +26,35 @@ class MemoryEstimate:
     Attributes:
         largest_batch_factor: How many times this batch would fit on the tightest device.
             It is 0 if not even the weights, their gradients and the optimizer's slots fit.
+            Otherwise it is None if the model cannot be traced, as its activations are then unknown.
     """
 
-    def __init__(self, stages: Mapping[str, Sequence[Unit]], costs: Costs, rows: int) -> None:
+    def __init__(
+        self, stages: Mapping[str, Sequence[Unit]], costs: Costs, rows: int, prefetched: int = 0
+    ) -> None:
         self._rows = rows
         capacity = memory.capacity_bytes(list(stages))
-        self._layers = {
-            device: [{"name": unit.name, **_sizes(_of_unit(unit, costs))} for unit in units]
-            for device, units in stages.items()
-        }
+        is_traced = any(unit.last_uses for units in stages.values() for unit in units)
+
+        def figures(units: Sequence[Unit], activations: int) -> dict[str, Any]:
+            state = {kind: sum(getattr(unit, kind) for unit in units) for kind in _STATE}
+            if not is_traced:
+                return state | {"activations": None, "total": None}
+            return state | {"activations": activations, "total": sum(state.values()) + activations}
+
+        def of_layer(unit: Unit) -> dict[str, Any]:
+            activations = unit.passed_on if costs.recompute else unit.kept
+            return {"name": unit.name, **figures([unit], activations)}
+
+        self._layers = {device: list(map(of_layer, units)) for device, units in stages.items()}
         self._totals = {
-            device: _sizes(costs.of_stage(units)) | {"capacity": capacity[device]}
+            device: figures(units, costs.peak_activations(units) + prefetched)
+            | {"capacity": capacity[device]}
             for device, units in stages.items()
         }
         self._tightest = min(self._totals, key=self._factor)
-        self.largest_batch_factor = self._factor(self._tightest)
+        factor = self._factor(self._tightest)
+        self.largest_batch_factor = factor if is_traced or not factor else None
 
     def as_dict(self) -> dict[str, Any]:
         """Return the figures, in bytes, as plain values that JSON can hold."""
@@ -52,8 +68,9 @@ class MemoryEstimate:
         }
 
     def __str__(self) -> str:
-        def row(name: str, sizes: dict[str, Any]) -> list[str]:
-            return [name, *(memory.format_bytes(sizes[key]) for key in (*KINDS, "total"))]
+        def row(name: str, figures: dict[str, Any]) -> list[str]:
+            counts = (figures[key] for key in (*KINDS, "total"))
+            return [name, *("unknown" if n is None else memory.format_bytes(n) for n in counts)]
 
         rows = [["Estimated memory", *KINDS, "total", "available"]]
         before = None
@@ -61,9 +78,8 @@ class MemoryEstimate:
             available = memory.format_bytes(totals["capacity"])
             rows.append([*row(device.removeprefix("/device:"), totals), available])
             if self._layers[device] != before:  # Replicas are all alike.
-                rows += [
-                    [*row(f"  {x['name']}", x), ""] for x in self._layers[device] if x["total"]
-                ]
+                listed = [x for x in self._layers[device] if x["weights"] or x["activations"]]
+                rows += [[*row(f"  {x['name']}", x), ""] for x in listed]
             before = self._layers[device]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
@@ -76,6 +92,8 @@ class MemoryEstimate:
 
     def _verdict(self) -> str:
         device, factor = self._tightest.removeprefix("/device:"), self.largest_batch_factor
+        if factor is None:
+            return "The model cannot be traced, so there is no telling which batch would fit."
         if not factor:
             return f"The weights, gradients and slots alone do not fit on {device}."
         return (
@@ -85,8 +103,8 @@ class MemoryEstimate:
 
     def _factor(self, device: str) -> float:
         totals = self._totals[device]
-        free = totals["capacity"] - totals["total"] + totals["activations"]
-        return max(free, 0) / max(totals["activations"], 1)
+        free = totals["capacity"] - sum(totals[kind] for kind in _STATE)
+        return max(free, 0) / (totals["activations"] or 1)
 
 
 def estimate_memory(
@@ -109,7 +127,12 @@ def estimate_for(strategy: Any, model: keras.Model, batch: Batch, replicas: int)
     if hasattr(strategy, "placement"):
         return strategy._estimate(units, strategy._plan(model, units), rows)
     devices = getattr(strategy, "devices", None) or training_devices()[:1]
-    return MemoryEstimate(dict.fromkeys(devices, units), Costs(), rows)
+    prefetched = 0
+    if "GPU" in devices[0]:  # Batches wait in its memory.
+        tensors = tf.nest.flatten(batches.as_tensors(batch), expand_composites=True)
+        size = sum(sizes.of_tensor(x, 0) for x in tensors if x is not None) // replicas
+        prefetched = size * getattr(strategy, "prefetch_buffer", 0)
+    return MemoryEstimate(dict.fromkeys(devices, units), Costs(), rows, prefetched)
 
 
 def survey_step(model: keras.Model, batch: Batch | None, replicas: int) -> tuple[list[Unit], int]:
@@ -130,13 +153,3 @@ def survey_step(model: keras.Model, batch: Batch | None, replicas: int) -> tuple
         if model.compiled and keras.utils.unpack_x_y_sample_weight(shard)[1] is not None:
             keras_internals.build(model, shard, with_loss=True)
     return survey(model, shard), rows
-
-
-def _of_unit(unit: Unit, costs: Costs) -> np.ndarray:
-    activations = unit.passed_on if costs.recompute else unit.kept
-    return np.array([unit.weights, unit.gradients, unit.slots, activations])
-
-
-def _sizes(values: np.ndarray) -> dict[str, Any]:
-    sizes = dict(zip(KINDS, map(int, values), strict=True))
-    return sizes | {"total": sum(sizes.values())}

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from tfmgpu.distribute.split import lifetimes
 from tfmgpu.distribute.split.survey import Unit
 
 KINDS = ("weights", "gradients", "slots", "activations")
@@ -23,8 +24,19 @@ class Costs:
         """Return the bytes of each of `KINDS`."""
         return self.of_prefixes(_table(units))[-1]
 
+    def peak_activations(self, units: Sequence[Unit]) -> int:
+        """Return a stage's activations from the lifetime of each, copies from others included."""
+        if self.recompute:  # The trace does not show those lifetimes.
+            return int(self.of_stage(units)[-1])
+        last_uses = lifetimes.joined(unit.last_uses or {} for unit in units)
+        kept = lifetimes.kept_bytes(last_uses)
+        return kept + (lifetimes.peak_bytes(last_uses) - kept) // self.micro_batches
+
     def of_prefixes(self, table: np.ndarray) -> np.ndarray:
-        """Return the bytes of each of `KINDS` for the first 0, 1, 2, ... rows of `table`."""
+        """Return the bytes of each of `KINDS` for the first 0, 1, 2, ... rows of `table`.
+
+        The activations are a sum over units, which is quick enough to try every cut.
+        """
         table = np.vstack([np.zeros(table.shape[1]), table])
         weights, gradients, slots, kept, passed_on, _ = np.cumsum(table, axis=0).T
         *_, most_kept, _, in_use = np.maximum.accumulate(table, axis=0).T
@@ -116,5 +128,5 @@ def _shared_depth(first: Unit, second: Unit) -> int:
 
 
 def _table(units: Sequence[Unit]) -> np.ndarray:
-    rows = [(u.weights, u.gradients, u.slots, u.kept, u.passed_on, u.largest) for u in units]
+    rows = [(u.weights, u.gradients, u.slots, u.kept, u.passed_on, u.working) for u in units]
     return np.array(rows, float).reshape(-1, 6)

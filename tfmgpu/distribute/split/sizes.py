@@ -1,12 +1,15 @@
 """How many bytes the tensors of a traced graph will take."""
 
+import contextlib
+import contextvars
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import keras
 import tensorflow as tf
 
 from tfmgpu.distribute import tf_internals
+from tfmgpu.optimizers import internals
 from tfmgpu.optimizers.flow import LOOPS
 
 READS_SHAPE = frozenset(
@@ -15,6 +18,22 @@ READS_SHAPE = frozenset(
 )
 _VIEWS = frozenset(("Identity", "Reshape", "ExpandDims", "Squeeze", "StopGradient", "EnsureShape"))
 _CUDNN_VALUES_PER_OUTPUT = 5  # An LSTM keeps its four gates and its cell.
+_shapes_stand_in = contextvars.ContextVar("shapes_stand_in", default=False)
+
+
+@contextlib.contextmanager
+def standing_in(for_any_shape: bool) -> Iterator[None]:
+    """Say whether the block traces one batch to measure a step that will take any shape."""
+    token = _shapes_stand_in.set(for_any_shape)
+    try:
+        yield
+    finally:
+        _shapes_stand_in.reset(token)
+
+
+def are_fixed(tensors: Iterable[tf.Tensor]) -> bool:
+    """Say whether the step that runs will know these shapes. Its memory may depend on that."""
+    return not _shapes_stand_in.get() and all(x.shape.is_fully_defined() for x in tensors)
 
 
 def of_variable(variable: keras.Variable) -> int:
@@ -44,10 +63,10 @@ def storage(tensor: tf.Tensor) -> tf.Tensor | None:
     return None if tensor.op.type in ("ReadVariableOp", "Const") else tensor
 
 
-def kept_inside(op: tf.Operation, unknown_axis: int) -> int:
-    """Return what a loop or a cuDNN layer stores for its gradient, once that has been made."""
+def inside(op: tf.Operation, unknown_axis: int) -> int:
+    """Return what a loop or a cuDNN layer takes beside its outputs, until its gradient is done."""
     if op.type.startswith("CudnnRNN"):
-        return _CUDNN_VALUES_PER_OUTPUT * of_tensor(op.outputs[0], unknown_axis)
+        return _inside_cudnn(op, unknown_axis)
     if op.type not in LOOPS:
         return 0
     stored = [
@@ -60,6 +79,19 @@ def kept_inside(op: tf.Operation, unknown_axis: int) -> int:
     limit = tf.get_static_value(op.inputs[1])
     iterations = int(limit) if limit is not None and limit >= 0 else unknown_axis
     return iterations * sum(of_tensor(tensor, unknown_axis) for tensor in distinct.values())
+
+
+def _inside_cudnn(op: tf.Operation, unknown_axis: int) -> int:
+    # TensorFlow gives cuDNN float32 in place of bfloat16, and copies all that the gradient reads.
+    is_widened = op.get_attr("T") == tf.bfloat16
+    widening = 2 if is_widened else 1
+    if "Backprop" not in op.type:
+        return widening * _CUDNN_VALUES_PER_OUTPUT * of_tensor(op.outputs[0], unknown_axis)
+    if not is_widened:
+        return 0
+    forward = internals.forward_op(op)
+    sequences = sum(of_tensor(x, unknown_axis) for x in (forward.inputs[0], forward.outputs[0]))
+    return 2 * widening * sequences + _inside_cudnn(forward, unknown_axis)
 
 
 def longest_axis(ops: Iterable[tf.Operation]) -> int:

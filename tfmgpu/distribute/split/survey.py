@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -12,8 +12,9 @@ import tensorflow as tf
 
 from tfmgpu.distribute import keras_internals, tf_internals
 from tfmgpu.distribute.batches import Batch
+from tfmgpu.distribute.hints import hints_of
 from tfmgpu.distribute.share import Share
-from tfmgpu.distribute.split import calls, sizes
+from tfmgpu.distribute.split import calls, lifetimes, sizes
 from tfmgpu.distribute.split.on_device import OnDevice
 from tfmgpu.distribute.tracing import Traced
 from tfmgpu.log import log
@@ -33,7 +34,8 @@ class Unit:
         containers: The nested models around it, outermost first.
         kept: The activations that its backward pass reads.
         passed_on: The activations that it hands to other units.
-        largest: Its largest activation, which needs a gradient of the same size for a while.
+        working: The most that it needs at a time beside `kept`, in either pass.
+        last_uses: When it is done with each tensor. None if the model could not be traced.
     """
 
     name: str
@@ -45,7 +47,8 @@ class Unit:
     slots: int = 0
     kept: int = 0
     passed_on: int = 0
-    largest: int = 0
+    working: int = 0
+    last_uses: dict[lifetimes.Buffer, int] | None = None
 
     @property
     def pinned_to(self) -> str | None:
@@ -183,9 +186,14 @@ def _traced(model: keras.Model, batch: Batch, with_loss: bool) -> list[Unit]:
                 outputs = keras.tree.flatten(model(x, training=True))
                 loss = sum(tf.reduce_sum(tf.square(tf.cast(y, tf.float32))) for y in outputs)
         forward = flow.ops_since(0)
-        if model.trainable_weights:
-            colocated_gradients(loss, model.trainable_weights)
-        found[:] = _measure(model, recording.calls, forward, flow.ops_since(len(forward)))
+        variables = model.trainable_weights
+        gradients = colocated_gradients(loss, variables) if variables else []
+        tensors = filter(tf.is_tensor, tf.nest.flatten(gradients, expand_composites=True))
+        backward = flow.ops_since(len(forward))
+        units = _find_units(model, recording.calls, forward)
+        place_of = _places(units, forward, backward)
+        found[:] = units.finish()
+        _measure(found, place_of, lifetimes.uses(forward, backward, loss, list(tensors)))
 
     def on_first_replica(shards: dict[int, Batch]) -> None:
         with home.scope(), home.extended.alone(0):
@@ -193,17 +201,14 @@ def _traced(model: keras.Model, batch: Batch, with_loss: bool) -> list[Unit]:
 
     home: Any = keras_internals.home_of(model)
     is_ours = isinstance(home, tf_internals.Strategy)
-    with tf_internals.outside_any_scope():
+    with tf_internals.outside_any_scope(), sizes.standing_in(hints_of(model).varying_shapes):
         Traced(on_first_replica if is_ours else trace).graph({0: batch})
     return found
 
 
-def _measure(
-    model: keras.Model,
-    layer_calls: list[calls.Call],
-    forward: list[tf.Operation],
-    backward: list[tf.Operation],
-) -> list[Unit]:
+def _find_units(
+    model: keras.Model, layer_calls: list[calls.Call], forward: list[tf.Operation]
+) -> _Units:
     times = collections.Counter(call.layer for call in layer_calls)
     # A layer without weights that is used all over the model runs wherever its input is.
     call_of = {
@@ -218,29 +223,44 @@ def _measure(
         # Weights that one op reads, as a loop does, stay together.
         units.current = units.of_layer(call.layer, call.containers) if call else None
         units.visit(op, units.current)
+    return units
 
-    steps = sizes.longest_axis(forward)
-    is_forward, kept, passed_on = set(forward), set(), set()
-    for op in forward:
-        unit = units.place_of(op)
-        for tensor in op.inputs if unit else ():
-            source = units.place_of(tensor.op)
-            if source and source is not unit and (storage := sizes.storage(tensor)) is not None:
-                passed_on.add((source, storage.ref()))
-        if unit:
-            unit.kept += sizes.kept_inside(op, steps)
-    for op in backward:
-        unit = units.place_of(internals.forward_op(op))
-        for tensor in op.inputs if unit and op.type not in sizes.READS_SHAPE else ():
-            storage = sizes.storage(tensor)
-            if storage is not None and storage.op in is_forward:
-                kept.add((units.place_of(storage.op) or unit, storage.ref()))
-    for unit, reference in kept:
-        unit.kept += (size := sizes.of_tensor(reference.deref(), steps))
-        unit.largest = max(unit.largest, size)
-    for unit, reference in passed_on:
-        unit.passed_on += sizes.of_tensor(reference.deref(), steps)
-    return units.finish()
+
+def _places(
+    units: _Units, forward: list[tf.Operation], backward: list[tf.Operation]
+) -> dict[tf.Operation, Unit | None]:
+    """Return each op's unit. A sum of gradients, which has none of its own, gets its reader's."""
+    places = {op: units.place_of(op) for op in forward}
+    for op in reversed(backward):
+        readers = (reader for tensor in op.outputs for reader in tensor.consumers())
+        candidates = map(places.get, [internals.forward_op(op), *readers])
+        places[op] = next(filter(None, candidates), None)
+    return places
+
+
+def _measure(
+    units: list[Unit],
+    places: dict[tf.Operation, Unit | None],
+    uses: Iterable[tuple[int, tf.Operation, lifetimes.Buffer]],
+) -> None:
+    last_uses: dict[Unit, dict[lifetimes.Buffer, int]] = {unit: {} for unit in units}
+    kept, passed_on = set(), set()
+    for time, op, buffer in uses:
+        if unit := places[op]:
+            last_uses[unit][buffer] = time
+            source = places[buffer.made_by] or unit
+            if buffer.is_kept(time):
+                kept.add((source, buffer))
+            elif time < 0 and source is not unit:
+                passed_on.add((source, buffer))
+    for unit, buffer in kept:
+        unit.kept += buffer.size
+    for unit, buffer in passed_on:
+        unit.passed_on += buffer.size
+    lasting = {buffer for _, buffer in kept}
+    for unit, own in last_uses.items():
+        unit.last_uses = own
+        unit.working = lifetimes.peak_bytes({b: own[b] for b in own.keys() - lasting})
 
 
 def _guessed_batch(model: keras.Model) -> Batch:
