@@ -2,6 +2,7 @@
 
 import bz2
 import datetime
+import decimal
 import gzip
 import io
 import lzma
@@ -223,6 +224,56 @@ def test_parquet_keeps_names_values_and_zones(read):
     pd.testing.assert_frame_equal(read(undated.to_parquet()), undated)
 
 
+def test_parquet_keeps_its_types(read):
+    winter = pd.date_range("2024-01-09", periods=3, tz="Europe/Rome", name="at", unit="us")
+    stored = {"ratio": [1.234, 2.345, 987.0], "price": map(decimal.Decimal, ("1.5", "2", "0.25"))}
+    frame = pd.DataFrame(stored | {"count": [1, -999, 2**53]}, winter)
+    found = read(frame.to_parquet(), decimal=",", date_format="%d/%m/%Y", missing_value=-999)
+    expected = frame.astype(float).replace(-999, np.nan)
+    pd.testing.assert_frame_equal(found, expected, check_freq=False, check_exact=True)
+    split = pd.DataFrame({"Date": winter.date, "Time": datetime.time(9, 30), "x": [1, 2, 3]})
+    assert read(split.to_parquet()).index[0] == pd.Timestamp("2024-01-09 09:30")
+    with pytest.raises(Error, match="'inf' in line 2"):
+        read(pd.DataFrame({"x": [1, np.inf, 3]}).to_parquet())
+
+
+def test_numbers_near_2000_and_names_like_years_are_not_dates_across_the_top(read):
+    assert len(read("Gold,1901,1950,1990\nGold,1905,1940,1995\nGold,1910,1970,2001\n")) == 3
+    assert list(read("Date,2002,2006,2015\n20240102,1,2,3\n20240103,4,5,6\n"))[0] == "2002"
+    assert len(read("id,nm1900,nm1910\na,1,2\nb,3,4\n", date_column="none")) == 2
+
+
+@pytest.mark.parametrize("separator", [" ", "   ", ","])
+def test_comments_that_do_not_name_each_column_are_no_header(read, separator):
+    notes = "# Readings, by month\n#  the mean   and, its spread\n"
+    frame = read(notes + "3 115.70 21 0.45\n4 117.45 22 0.41\n".replace(" ", separator))
+    assert frame["column_2"].tolist() == [115.70, 117.45] and frame.shape == (2, 4)
+
+
+def test_times_in_digits_need_no_header(read):
+    times = ["2024-01-15 09:31", "2024-01-15 10:00", "2024-01-16 09:32"]
+    rows = [f"X,1,{pd.Timestamp(time):%Y%m%d,%H%M%S},10.{n}5\n" for n, time in enumerate(times)]
+    assert list(read("".join(rows)).index) == list(map(pd.Timestamp, times))
+    with pytest.raises(Error, match="--date_column"):  # Codes of shares, and no times.
+        read("20240115,000001,5\n20240115,000002,6\n20240116,000004,7\n")
+
+
+def test_digits_may_be_grouped_as_in_india(read):
+    volumes = ["73,80,500", "116,88,800", "1,16,88,800.5", "7,44,300", "44,300"]
+    frame = read("Volume;x\n" + "".join(f"{volume};1\n" for volume in volumes))
+    assert frame["Volume"].tolist() == [float(volume.replace(",", "")) for volume in volumes]
+
+
+def test_far_cells_that_are_empty_are_passed_over_up_to_a_limit(read, monkeypatch):
+    book = openpyxl.load_workbook(io.BytesIO(workbook(Data=CELLS)))
+    for place in ("XFD2", "XFD3", "B50000"):
+        book["Data"][place].number_format = "0.00"
+    pd.testing.assert_frame_equal(read(saved(book)), EXPECTED)
+    monkeypatch.setattr("tfmgpu.data.series.table.workbook.MAX_CELLS", 20_000)
+    with pytest.raises(Error, match="20,000 cells, the limit.* XFD3"):
+        read(saved(book))
+
+
 def test_rows_without_values_are_gaps(read):
     frame = read(f"{HEAD}2024-01-01,null,null\n{ROWS[0]}2024-01-03\n{ROWS[2]}2024-01-05,,\n")
     assert frame["Close"].isna().tolist() == [True, False, True, False, True]
@@ -267,6 +318,22 @@ def test_text_keeps_its_marks(read):
         ("a,b\nx,1\n2,3\n4,5\n", "'x' in line 2"),
         ("a,b\n2,3\n4,5\nx,1\n", "'x' in line 4"),
         ("Name,2024-01-01,2024-01-02,2024-01-03\nA,1,2,3\nB,4,5,6\n", "Transpose"),
+        ('"Source","Us",\n\n"Land","2015","2016",\n"A","","1.5",\n"B","2.5","3.5",\n', "across"),
+        ("Land,1990,2000,2010,2012\nA,1,2,3,4\nB,5,6,7,8\n", "from '1990' to '2012'"),
+        ("Land,2017,2016,2015\nA,1999,2000,2003\nB,1950,1960,1970\n", "across"),
+        ("Land,2015 [YR2015],2016 [YR2016]\nA,1,2\nB,3,..\n", "across"),
+        ("Land,Code,Y2015,Y2016,Y2017\nA,4,1,2,3\nB,8,3,4,5\n", "across"),
+        ("Shop,202301,202302,202303\nA,1,2,3\nB,4,5,6\n", "across"),
+        ("Month,2019,2020\nJan,1,2\nFeb,3,4\n", "across"),
+        ("2015,2016,2017\n1.5,2.5,3.5\n", "across"),
+        ("Item,2023Q1,2023Q2\nA,1,2\nB,3,4\n", "across"),
+        (workbook(Data=[["Land", 2015, 2016, 2017], ["A", 1, 2, 3], ["B", 4, 5, 6]]), "across"),
+        (pd.DataFrame({"id": ["a", "b"], "2015": [1, 2], "2016": [3, 4]}).to_parquet(), "across"),
+        (",a\n202301,1\n202302,2\n,\n Annual ,\n,a\n2022,4\n", "second table, from line 5"),
+        (",a\n202301,1\n202302,2\n\n,a\n2021,4\n2022,4\n", "second table, from line 5"),
+        (f"{CLEAN}\nDate,Dividend,Split\n2024-02-01,1,2\n", "second table, from line 6"),
+        (f"{CLEAN}Weekly\n{HEAD}2024-02-01,1,2\n", "second table, from line 5"),
+        ("A,20240115,931,5\nA,20240115,932,6\nA,20240116,931,7\n", "--date_column=column_2,NAME"),
         ("<!DOCTYPE html><html>", "web page"),
         ('{"Note": "Too many requests"}', "JSON"),
         (b"\xd0\xcf\x11\xe0" + bytes(99), "xls workbook.*Save it as CSV"),

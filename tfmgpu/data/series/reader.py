@@ -14,6 +14,7 @@ from tfmgpu.data.series.table.layout import Table
 from tfmgpu.data.series.table.numbers import Style, read_values
 from tfmgpu.data.series.table.order import oldest_first
 from tfmgpu.data.series.table.timeline import Timeline, find_timeline
+from tfmgpu.data.series.table.transposed import refuse_dates_across
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike
 from tfmgpu.log import log
@@ -59,6 +60,8 @@ def read_series(
     for notice in table.notices:
         log.warning(notice)
     timeline = find_timeline(table.columns, date_column, date_format)
+    if timeline is None and date_column is None:
+        refuse_dates_across(table.columns)
     columns, dates = _dated_rows(table, timeline) if timeline else (table.columns, None)
     index = pd.RangeIndex(table.rows)
     if timeline and dates:

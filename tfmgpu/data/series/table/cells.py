@@ -1,9 +1,11 @@
-"""Cells of text in bulk: what each holds, and where in the file it is."""
+"""Cells in bulk: what each holds, and where in the file it is."""
 
+import datetime
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -54,16 +56,19 @@ def excerpt(text: str) -> str:
 
 @dataclass(frozen=True)
 class Cells:
+    """The text of cells shows what they are. Where a file stores their values, those are used."""
+
     text: pa.Array  # As written.
     plain: pa.Array  # With ASCII digits, signs and spaces.
     shapes: list[str]
     shape_ids: np.ndarray
     kinds: np.ndarray
+    numbers: pa.Array | None = None  # Null in each cell that is stored as something else.
+    dates: pa.Array | None = None  # Likewise.
 
     @classmethod
-    def of(cls, text: pa.Array, plain: pa.Array | None = None) -> "Cells":
-        text = pc.utf8_trim_whitespace(text)
-        plain = text if plain is None else pc.utf8_trim_whitespace(plain)
+    def of(cls, text: pa.Array) -> "Cells":
+        text = plain = pc.utf8_trim_whitespace(text)
         foreign = pc.invert(pc.string_is_ascii(text))
         if pc.any(foreign).as_py():
             written = text.filter(foreign).to_pylist()
@@ -78,6 +83,30 @@ class Cells:
         kinds = np.array([spelling.kind(shape) for shape in shapes], np.int8)[ids]
         return cls(text, plain, shapes, ids, kinds)
 
+    @classmethod
+    def of_array(cls, values: pa.Array) -> "Cells":
+        """Return the cells of a column that has one type."""
+        numbers = dates = None
+        if pa.types.is_floating(values.type) or pa.types.is_decimal(values.type):
+            values = numbers = values.cast(pa.float64())
+        elif pa.types.is_integer(values.type):
+            numbers = values.cast(pa.float64(), safe=False)
+        elif pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
+            dates = values.cast(pa.timestamp("us", getattr(values.type, "tz", None)), safe=False)
+        return replace(cls.of(values.cast(pa.string()).fill_null("")), numbers=numbers, dates=dates)
+
+    @classmethod
+    def of_values(cls, values: Sequence[Any]) -> "Cells":
+        """Return cells that each have a type of their own."""
+        texts = (str(v).removesuffix(".0") if isinstance(v, float) else str(v) for v in values)
+        numbers = (float(v) if type(v) in (int, float) else None for v in values)
+        dates = [v if isinstance(v, datetime.date) else None for v in values]
+        return replace(
+            cls.of(pa.array(texts, pa.string())),
+            numbers=pa.array(numbers, pa.float64()),
+            dates=pa.array(np.array(dates, "datetime64[us]")),
+        )
+
     def with_missing(self, words: Collection[str]) -> "Cells":
         """Count these words as missing too, in any letter case."""
         if not words:
@@ -91,7 +120,9 @@ class Cells:
     def take(self, indices: np.ndarray) -> "Cells":
         text = self.text.take(indices)
         plain = text if self.plain is self.text else self.plain.take(indices)
-        return Cells(text, plain, self.shapes, self.shape_ids[indices], self.kinds[indices])
+        stored = (None if one is None else one.take(indices) for one in (self.numbers, self.dates))
+        ids, kinds = self.shape_ids[indices], self.kinds[indices]
+        return Cells(text, plain, self.shapes, ids, kinds, *stored)
 
     def by_shape(self, chosen: np.ndarray) -> Iterator[tuple[str, np.ndarray, pa.Array]]:
         """Yield each shape among the chosen cells, with the rows and the texts that have it."""
@@ -171,25 +202,28 @@ class Grid:
     separator: str | None  # None where the file keeps each cell in its place, as a workbook does.
 
     @classmethod
-    def of(
-        cls,
-        source: str,
-        rows: pa.ListArray,
-        separator: str | None,
-        plain: pa.ListArray | None = None,
-    ) -> "Grid":
-        def flat(lists: pa.ListArray) -> pa.Array:
-            return pa.concat_arrays([lists.flatten(), pa.array([""])])
-
+    def of(cls, source: str, rows: pa.ListArray, separator: str) -> "Grid":
         widths = rows.value_lengths().to_numpy()
         check_size(source, len(rows), widths.max(initial=0), widths.sum())
-        text = flat(rows)
+        text = pa.concat_arrays([rows.flatten(), pa.array([""])])
         lines = np.arange(1, len(rows) + 1)
-        if separator and b"\n" in text.buffers()[2].to_pybytes():
+        if b"\n" in text.buffers()[2].to_pybytes():
             breaks = np.append(0, np.cumsum(pc.count_substring(text, "\n").to_numpy()))
             lines += breaks[np.cumsum(widths) - widths]
-        cells = Cells.of(text, None if plain is None else flat(plain))
-        return cls(source, cells, widths, lines, separator)
+        return cls(source, Cells.of(text), widths, lines, separator)
+
+    @classmethod
+    def of_sparse(
+        cls, source: str, rows: np.ndarray, columns: np.ndarray, values: Sequence[object]
+    ) -> "Grid":
+        """Return a sheet that has these values in these places, and is otherwise empty."""
+        widths = np.zeros(rows.max(initial=0) + 1, np.int64)
+        np.maximum.at(widths, rows, columns + 1)
+        check_size(source, len(widths), widths.max(), widths.sum())
+        indices = np.full(widths.sum() + 1, len(values), np.int32)
+        indices[(np.cumsum(widths) - widths)[rows] + columns] = np.arange(len(values))
+        cells = Cells.of_values([*values, ""]).take(indices)
+        return cls(source, cells, widths, np.arange(1, len(widths) + 1), None)
 
     def with_missing(self, words: Collection[str]) -> "Grid":
         return replace(self, cells=self.cells.with_missing(words))

@@ -33,6 +33,8 @@ def is_pattern(date_format: str | None) -> bool:
 
 def read_dates(column: Column, date_format: str | None) -> pd.DatetimeIndex:
     """Read a column that has a date in every row, or say which row has none."""
+    if (stored := column.cells.dates) is not None and not stored.null_count:
+        return pd.DatetimeIndex(stored.to_pandas())
     if date_format and is_pattern(date_format):
         index = by_pattern(column, date_format)
         if index.hasnans:

@@ -15,7 +15,7 @@ from tfmgpu.data.series.table.cells import Grid, check_size, option
 from tfmgpu.data.series.table.spelling import Kind
 from tfmgpu.errors import Error
 
-ROWS = pa.list_(pa.string())
+_ROWS = pa.list_(pa.string())
 _MARKS = ("\t", ";", "|", ",")
 _ALIGNED, _SPACES, _NONE = "  ", " ", "\0"
 _SAMPLE_LINES = 60
@@ -59,20 +59,20 @@ def _with_tabs(text: str, separator: str) -> str:
 
 def _unquoted(text: str, mark: str, source: str) -> pa.ListArray:
     reader = csv.reader(io.StringIO(f"{text}\n"), delimiter=mark, skipinitialspace=True)
-    batches, rows, line = [pa.array([], ROWS)], [], 1
+    batches, rows, line = [pa.array([], _ROWS)], [], 1
     try:
         for row in reader:
             rows.append(row or [""])
             start, line = line, reader.line_num + 1
             if len(rows) == _BATCH_ROWS:
-                batches.append(pa.array(rows, ROWS))
+                batches.append(pa.array(rows, _ROWS))
                 rows = []
     except csv.Error as error:
         raise _open_quote(source, line) from error
     last = rows[-1][-1] if rows else batches[-1][-1][-1].as_py()
     if last.endswith("\n") and not text.endswith('"'):
         raise _open_quote(source, start)
-    return pa.concat_arrays([*batches, pa.array(rows, ROWS)])
+    return pa.concat_arrays([*batches, pa.array(rows, _ROWS)])
 
 
 def _check_quotes(grid: Grid, mark: str) -> None:

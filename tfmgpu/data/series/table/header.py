@@ -8,7 +8,9 @@ import numpy as np
 from tfmgpu.data.series.table import spelling
 from tfmgpu.data.series.table.cells import Grid
 from tfmgpu.data.series.table.spelling import Kind
+from tfmgpu.data.series.table.transposed import refuse_row_of_dates
 from tfmgpu.errors import Error
+from tfmgpu.log import log
 
 _MAX_ROWS = 16
 _NOT_NAMES = re.compile(r"(?i)(tickers?|symbols?|units?)\b")  # As the label of a row.
@@ -64,13 +66,28 @@ def find(grid: Grid, above: np.ndarray, used: np.ndarray, date_position: int | N
             -row if spelling.is_called(cells[label_position], "year") else row,  # YY, and then yr.
         )
 
+    def is_prose(row: int) -> bool:
+        """Whether a row is a comment that does not have a cell for each column."""
+        extra = len(written[row]) - (positions[-1] + 1)
+        is_comment = grid.separator is not None and grid.row(row)[0].startswith("#")
+        return is_comment and (extra != 0 if grid.separator == " " else extra < 0)
+
     candidates = [row for row in block if is_header(row) and not _is_rule(block[row])]
     if not candidates:
         return Header([], [])
     best = max(candidates, key=merit)
+    if is_prose(best):  # Only the comment next to the table may still be its header.
+        best = candidates[-1]
+        if is_prose(best) or best != above[-1]:
+            log.info(
+                f"The comments in {grid.source} do not give each column one name, so the columns "
+                "are called column_1, column_2 and so on."
+            )
+            return Header([], [])
     names = list(block[best])
     if date_position is None:
-        _refuse_transposed(grid, candidates, len(values))
+        for row in candidates:
+            refuse_row_of_dates(grid, row, len(values))
     rows = [row for row in block if row >= best and (row == best or len(positions) > 1)]
     for row in sorted(block, key=lambda row: abs(row - best)):
         adjoins = row == best - 1 or row > best
@@ -90,15 +107,6 @@ def find(grid: Grid, above: np.ndarray, used: np.ndarray, date_position: int | N
             "than columns. Put quotes around names that have spaces in them, or save it as CSV."
         )
     return Header(names, rows)
-
-
-def _refuse_transposed(grid: Grid, rows: list[int], width: int) -> None:
-    for row in rows:
-        if (grid.kinds[row] == Kind.DATE).sum() > max(width / 2, 2):
-            raise Error(
-                f"{grid.source} has its dates across {grid.quote(row)}. Transpose it, so that each "
-                "date has a row and each quantity a column."
-            )
 
 
 def _block(above: np.ndarray) -> list[int]:

@@ -12,6 +12,8 @@ from tfmgpu.data.series.table.spelling import Kind
 from tfmgpu.errors import Error
 
 _NUMBERED_NOTES = 3  # More lines around a table that begin with a number or a date are data.
+_MOST_HEADINGS = 100
+_PERIOD = re.compile(r"(18|19|20)\d\d(-?\d\d){0,2}")
 _SUMMARY = re.compile(
     r"(?i)(grand |sub)?(totals?|totale|totaal|sum|summe|gesamt|somme|mean|average|avg|median"
     r"|min(imum)?|max(imum)?|std|count|итого|合计|合計)\b"
@@ -85,6 +87,7 @@ class _Layout:
         above = filled[filled < first]
         names = header.find(grid, above, self.used, self.date_position)
         rows = self._without_insertions(np.arange(first, last + 1), names.rows)
+        self._refuse_second_table(np.arange(first, last + 1), rows)
         self._refuse_lost_data(np.append(above, filled[filled > last]), len(rows))
         self._mention(filled[filled > last], "below the table")
         others = np.setdiff1d(above, names.rows[:1])
@@ -222,6 +225,36 @@ class _Layout:
         for index in odd[repeats]:
             dropped[index] |= grid.row(rows[index]) in headers
         return rows[~dropped]
+
+    def _refuse_second_table(self, span: np.ndarray, kept: np.ndarray) -> None:
+        """Refuse a title or header among the rows that begins another table.
+
+        One that is `kept` would be taken for values. The table's own header may repeat, as in
+        joined files, unless the dates after it are of another kind: years, after months.
+        """
+        grid = self.grid
+        worded = (grid.kinds[span] == Kind.TEXT).any(axis=1)
+        valued = np.isin(grid.kinds[span], (Kind.NUMBER, Kind.DATE)).any(axis=1)
+        data, headings = span[valued], span[worded & ~valued]
+        if not len(data):
+            return
+        for row in headings[(data[0] < headings) & (headings < data[-1])][:_MOST_HEADINGS]:
+            after = np.searchsorted(data, row)
+            between = np.arange(data[after - 1] + 1, data[after])
+            if row in kept:
+                # On its own, a line of words is more likely a row of faulty values.
+                is_title = np.count_nonzero(grid.kinds[row]) == 1
+                is_set_off = (grid.extents[between] == 0).any() or (is_title and len(between) > 1)
+                is_new = self.width > 1 and is_set_off
+            else:
+                labels = [self._label(one) for one in data[after - 1 : after + 1]]
+                lengths = {len(label) for label in labels if _PERIOD.fullmatch(label)}
+                is_new = len(lengths) == 2
+            if is_new:
+                raise Error(
+                    f"{grid.source} has a second table, from {grid.quote(row)} on. Keep one table "
+                    "in a file."
+                )
 
     def _refuse_lost_data(self, outside: np.ndarray, kept: int) -> None:
         """Refuse to take for titles or notes what is more data, laid out in another way."""

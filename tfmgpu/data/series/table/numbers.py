@@ -66,8 +66,14 @@ class _Alike:
 class _Numbers:
     def __init__(self, column: Column) -> None:
         self.column = column
+        cells = column.cells
+        self.stored = np.full(len(column.lines), np.nan)  # Those that need no parsing.
+        if cells.numbers is not None:
+            np.copyto(self.stored, np.asarray(cells.numbers), where=column.filled)
         self.groups = []
-        for shape, rows, texts in column.cells.by_shape(column.cells.kinds == Kind.NUMBER):
+        for shape, rows, texts in cells.by_shape(
+            (cells.kinds == Kind.NUMBER) & np.isnan(self.stored)
+        ):
             parts = spelling.number(shape)
             assert parts
             digits = pc.utf8_slice_codeunits(texts, *parts.span("digits"))
@@ -115,12 +121,13 @@ class _Numbers:
     def _seem_grouped(self, doubtful: list[_Alike]) -> bool:
         """987 beside 1,234 speaks for thousands, and beside 1.234 too."""
         whole = [group.values(".") for group in self.groups if not group.written]
-        largest = max((np.abs(values).max() for values in whole), default=0)
+        whole.append(self.stored[self.stored % 1 == 0])
+        largest = np.abs(np.concatenate(whole)).max(initial=0)
         as_decimals = np.concatenate([group.values(group.written) for group in doubtful])
         return bool(max(np.median(np.abs(as_decimals)), 99) < largest < 1000)
 
     def values(self, mark: str) -> np.ndarray:
-        values = np.full(len(self.column.lines), np.nan)
+        values = self.stored.copy()
         powers = self._powers()
         for group in self.groups:
             values[group.rows] = group.values(mark, powers.get(group.parts["power"], 0))
@@ -143,6 +150,8 @@ class _Numbers:
         """Refuse numbers that cannot be compared, such as $5 and €5, or 5% and 0.05."""
         powers = self._powers()
         rows: dict[str, int] = {}
+        if len(bare := np.flatnonzero(~np.isnan(self.stored) & (np.abs(values) > 0))):
+            rows[""] = bare[0]
         for group in self.groups:
             unit = group.unit or (not powers and group.parts["power"]) or ""
             if len(telling := group.rows[np.abs(values[group.rows]) > 0]):

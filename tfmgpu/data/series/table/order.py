@@ -73,6 +73,7 @@ def _clash(frame: pd.DataFrame, dates: Column, row: int, index: pd.DatetimeIndex
                 f"the time of day, give {option('date_column', f'{dates.name},{name}')}."
             )
     return Error(
-        f"{problem} Keep one row for each date, or take the rows in the file's order with "
-        f"{option('date_column', 'none')}."
+        f"{problem} If a column holds the time of day, name it too, as in "
+        f"--date_column={dates.name},NAME. Otherwise keep one row for each date, or take the rows "
+        f"in the file's order with {option('date_column', 'none')}."
     )

@@ -1,5 +1,10 @@
-"""The cells of an xlsx workbook, spelt as text that can be read in only one way."""
+"""The cells of an xlsx workbook, with the types that it gives them.
 
+This calls openpyxl and not `pandas.read_excel`, which drops the formats that tell 2.5% from
+0.025, reads a formula that was never calculated as a gap, and pads every row to the widest.
+"""
+
+import array
 import datetime
 import io
 import re
@@ -9,12 +14,11 @@ from contextlib import closing
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
 import openpyxl
-import pyarrow as pa
-from openpyxl.cell.read_only import EMPTY_CELL
+from openpyxl.cell.read_only import EMPTY_CELL, ReadOnlyCell
 
-from tfmgpu.data.series.table.cells import Grid, check_size
-from tfmgpu.data.series.table.delimited import ROWS
+from tfmgpu.data.series.table.cells import MAX_CELLS, Grid, check_size
 from tfmgpu.errors import Error, unknown_name
 
 
@@ -48,55 +52,66 @@ def _chosen(pages: list[Any], sheet: str | int | None) -> list[Any]:
     raise unknown_name("sheet", sheet, [page.title for page in pages])
 
 
-def _rows(page: Any) -> Iterator[tuple[Any, ...]]:
+def _stored_cells(page: Any, source: str) -> Iterator[ReadOnlyCell]:
     page.reset_dimensions()  # Some programs declare too few rows, and the rest would be lost.
-    return page.iter_rows()
+    spanned = 0  # openpyxl fills each row up to its last cell, however far and empty that is.
+    for number, row in enumerate(page.iter_rows(max_row=_row_after_values(page))):
+        check_size(source, number, 0, 0)
+        spanned += len(row)
+        if spanned > MAX_CELLS:
+            raise Error(
+                f"{source} spans more than {MAX_CELLS:,} cells, the limit, counting empty "
+                f"ones such as those up to {row[-1].coordinate}. Delete the columns to the right "
+                "of the table, or save it as CSV."
+            )
+        yield from [cell for cell in row if cell is not EMPTY_CELL]
+
+
+def _row_after_values(page: Any) -> int | None:
+    """Find where a sheet's empty rows begin: parsing a million formatted ones is slow."""
+    with page._get_source() as file:
+        xml = file.read()
+    last_value = re.match(rb"(?s).*<(\w+:)?(v|is|f)\b", xml)
+    row = last_value and re.compile(rb'<(\w+:)?row r="(\d+)"').search(xml, last_value.end())
+    return int(row[2]) if row else None
 
 
 def _grid(page: Any, data: bytes, source: str) -> Grid:
-    texts: list[list[str]] = []
-    plains, valueless, count = [], set(), 0
-    for row in _rows(page):
-        count += len(row)
-        check_size(source, len(texts), 0, count)
-        spelt = [_spelt(cell) for cell in row]
-        while spelt and not spelt[-1][0]:
-            spelt.pop()
-        texts.append([text for text, _ in spelt])
-        plains.append([plain for _, plain in spelt])
-        valueless |= {
-            (cell.row, cell.column)
-            for cell in row
-            if cell.value is None and cell is not EMPTY_CELL and cell.data_type == "n"
-        }
-    if valueless:
-        _refuse_formulas(data, page.title, valueless, source)
-    return Grid.of(source, pa.array(texts, ROWS), None, pa.array(plains, ROWS))
+    places, blanks, values = array.array("q"), set(), []
+    for cell in _stored_cells(page, source):
+        if cell.value not in (None, ""):
+            places.extend((cell.row - 1, cell.column - 1))
+            values.append(_value(cell))
+        elif cell.data_type == "n":
+            blanks.add(_key(cell))
+    if blanks:
+        _refuse_uncalculated(data, page.title, blanks, source)
+    rows, columns = np.asarray(places).reshape(-1, 2).T
+    return Grid.of_sparse(source, rows, columns, values)
 
 
-def _refuse_formulas(data: bytes, title: str, valueless: set[Any], source: str) -> None:
+def _key(cell: ReadOnlyCell) -> int:
+    return cell.row << 16 | cell.column  # A tuple for each of millions would take far more room.
+
+
+def _refuse_uncalculated(data: bytes, title: str, blanks: set[int], source: str) -> None:
     with closing(_open(data, values=False)) as book:
-        for cell in (cell for row in _rows(book[title]) for cell in row):
-            if cell.data_type == "f" and (cell.row, cell.column) in valueless:
+        for cell in _stored_cells(book[title], source):
+            if cell.data_type == "f" and _key(cell) in blanks:
                 raise Error(
                     f"{source} has a formula in {cell.coordinate} that was never calculated. "
                     "Open the workbook in a spreadsheet program and save it."
                 )
 
 
-def _spelt(cell: Any) -> tuple[str, str]:
-    """A cell's text as people would write it, and as it is parsed."""
+def _value(cell: ReadOnlyCell) -> object:
+    """Return a cell's value as the sheet shows it, and so as a CSV file of it would have it."""
     value = cell.value
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        if "%" in re.sub(r'"[^"]*"|[\\_].', "", cell.number_format):
-            value = float(Decimal(repr(value)) * 100)  # As it is shown, and as CSV would have it.
-        text = repr(value).removesuffix(".0")
-        # With an exponent, the point cannot be taken for a mark between thousands.
-        return text, f"{text}e0" if "." in text and "e" not in text else text
+    if type(value) in (int, float) and "%" in re.sub(r'"[^"]*"|[\\_].', "", cell.number_format):
+        return float(Decimal(repr(value)) * 100)
     if isinstance(value, datetime.timedelta):
         minutes, seconds = divmod(round(value.total_seconds()), 60)
-        value = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
-    elif isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        value = value.date()
-    text = "" if value is None else str(value)
-    return text, text
+        return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date()
+    return value
