@@ -1,5 +1,6 @@
 """A forecast's dates, against calendars that pandas generates."""
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -7,11 +8,51 @@ from tfmgpu.data.series import calendar
 
 HOURS = pd.date_range("2024-02-20", periods=900, freq="h")
 HALF_HOURS = HOURS + pd.Timedelta(minutes=30)
+DAYS = pd.date_range("2019-01-01", periods=2000)
+MONTHS = pd.date_range("2015-01-01", periods=120, freq="MS")
+
+
+def currency_hours(freq, weeks):
+    """From Sunday 22:00 to Friday 22:00."""
+    times = pd.date_range("2024-01-01", f"2024-01-{7 * weeks} 23:59", freq=freq)
+    return times[(times + pd.Timedelta(hours=2)).day_of_week < 5]
+
+
 CALENDARS = {
     **{
         freq: pd.date_range("2019-01-01", periods=120, freq=freq)
         for freq in "s 15min h 6h D B W-FRI 2W 4W SMS SME MS ME BMS BME QS QE YS YE".split()  # noqa: SIM905
     },
+    **{
+        freq: pd.date_range("2010-01-01", periods=60, freq=freq)
+        for freq in ("WOM-1FRI", "WOM-3WED", "LWOM-THU", "BQE", "2MS", "36h", "7h", "2D", "10D")
+    },
+    **{
+        days: pd.bdate_range("2023-01-02", periods=70, freq="C", weekmask=days)
+        for days in ("Mon Wed Fri", "Tue Thu", "Sat Sun", "Mon Tue Fri", "Wed Sat")
+    },
+    "twice in every other week": DAYS[DAYS.day_of_week.isin([0, 3]) & (np.arange(2000) % 14 < 7)],
+    "every ten days of a month": DAYS[DAYS.day.isin([1, 11, 21])],
+    "the 10th, the 20th and the last": DAYS[DAYS.day.isin([10, 20]) | DAYS.is_month_end],
+    "the first five days": DAYS[DAYS.day <= 5],
+    "the 30th": pd.DatetimeIndex([month + pd.DateOffset(day=30) for month in MONTHS[:92]]),
+    "the 25th or the Friday before": (MONTHS + pd.Timedelta(days=24)).map(
+        pd.offsets.BDay().rollback
+    ),
+    "the 15th or the Monday after": MONTHS + pd.Timedelta(days=13) + pd.offsets.BDay(),
+    "the third working day": MONTHS - pd.Timedelta(days=1) + pd.offsets.BDay(3),
+    "third Fridays of quarters": pd.date_range("2010-03-01", periods=150, freq="WOM-3FRI")[::3],
+    "school months": MONTHS[~MONTHS.month.isin([7, 8])],
+    "currency hours": currency_hours("h", 4),
+    "two weeks of currency hours": currency_hours("h", 2).append(
+        pd.date_range("2024-01-15", periods=20, freq="h")
+    ),
+    "short Saturdays": HOURS[
+        (HOURS.hour >= 9) & (HOURS.hour < np.array([18] * 5 + [13, 0])[HOURS.day_of_week])
+    ],
+    "Monday mornings and Thursday evenings": (
+        every := pd.date_range("2024", periods=9000, freq="h")
+    )[every.strftime("%w %H").isin(["1 09", "4 18"])],
     "the 15th": pd.date_range("2019-01-01", periods=120, freq="MS") + pd.Timedelta(days=14),
     "Sunday to Thursday": pd.bdate_range(
         "2024-01-01", periods=60, freq="C", weekmask="Sun Mon Tue Wed Thu"
@@ -27,10 +68,36 @@ CALENDARS = {
 
 
 @pytest.mark.parametrize("name", CALENDARS)
-def test_a_calendar_is_continued(name):
+def test_a_calendar_is_continued(name, caplog):
     dates = CALENDARS[name]
     assert list(calendar.following(dates[:-30], 30)) == list(dates[-30:])
+    assert not caplog.messages
     assert calendar.skipped(dates).empty
+
+
+def test_the_week_of_a_market_survives_missing_bars_and_a_change_of_its_hours():
+    bars = currency_hours("5min", 4)
+    holes = np.random.default_rng(0).choice(len(bars) - 100, 60, replace=False)
+    assert list(calendar.following(bars[:-24].delete(holes), 24)) == list(bars[-24:])
+    local = pd.date_range("2024-02-12", "2024-03-21", freq="h", tz="America/New_York")
+    utc = local[local.hour.isin(range(10, 16)) & (local.day_of_week < 5)].tz_convert("UTC")
+    assert list(calendar.following(utc[:-18], 18)) == list(utc[-18:])
+
+
+def test_a_date_that_a_holiday_moved_does_not_move_the_later_ones():
+    fridays = pd.date_range(end="2024-04-12", periods=30, freq="W-FRI")
+    past = fridays[:-3].append(pd.DatetimeIndex(["2024-03-28"]))
+    assert list(calendar.following(past, 2)) == list(fridays[-2:])
+
+
+@pytest.mark.parametrize("unit", ["s", "h", "D"])
+@pytest.mark.parametrize("seed", range(5))
+def test_dates_without_a_pattern_get_a_warning(unit, seed, caplog):
+    steps = np.random.default_rng(seed).integers(1, 12, 200)
+    dates = pd.Timestamp("2024-01-01") + pd.to_timedelta(steps.cumsum(), unit)
+    future = calendar.following(dates, 5, "visits.csv")
+    assert "visits.csv keeps no regular step" in caplog.text
+    assert len(future) == 5 and dates.append(future).is_monotonic_increasing
 
 
 @pytest.mark.parametrize("name", ["h", "15min", "D", "W-FRI", "B", "trading hours", "ME"])

@@ -1,9 +1,16 @@
 """The calendar that a series keeps, as far as its dates tell: what they skip, and what follows."""
 
+from typing import NamedTuple
+
+import numpy as np
 import pandas as pd
 
+from tfmgpu.data.series import patterns
+from tfmgpu.log import log
+
 _DAY = pd.Timedelta(days=1)
-_RECENT_DAYS = 6  # Trading hours move, as with summer time, so only the latest ones count.
+_RECENT_ROWS, _RECENT_SPAN = 12, 21 * _DAY  # For the times of day: whichever reaches further back.
+_GOOD_FIT = 0.75  # The share of steps that a pattern gets right, despite holidays and gaps.
 _OPEN = 0.25  # A weekday or an hour that is present less often than this is closed.
 
 
@@ -33,76 +40,72 @@ def outage(dates: pd.Index) -> tuple[pd.Timestamp, pd.Timestamp] | None:
     return (dates[at], dates[at + 1]) if is_long else None
 
 
-def following(dates: pd.Index, count: int) -> pd.Index:
+def following(dates: pd.Index, count: int, name: str = "The series") -> pd.Index:
     """Return the `count` dates after the last of `dates`; without dates, the next row numbers."""
+    future, fits = continuation(dates, count)
+    if not fits:
+        log.warning(
+            f"{name} keeps no regular step and no weekly or monthly pattern, so the dates of its "
+            "forecast are estimates. The values are those of its next rows, whenever they come."
+        )
+    return future
+
+
+def continuation(dates: pd.Index, count: int) -> tuple[pd.Index, bool]:
+    """Return what `following` does, and whether the series keeps the pattern that was used."""
     if not isinstance(dates, pd.DatetimeIndex):
-        return pd.RangeIndex(dates[-1] + 1, dates[-1] + 1 + count, name="row")
-    clock = dates.tz_localize(None).unique()  # Days and months go by the clock on the wall.
+        return pd.RangeIndex(dates[-1] + 1, dates[-1] + 1 + count, name="row"), True
+    clock = dates.tz_localize(None).unique().sort_values()  # Days go by the clock on the wall.
     step = _usual_step(clock) if len(clock) > 1 else _DAY
-    times = _opening_times(clock, step) if step < _DAY else [clock[-1] - clock[-1].normalize()]
-    if step > _DAY:
-        offset = _long_offset(clock, step)
-        future = pd.DatetimeIndex([clock[-1] + offset * n for n in range(1, count + 1)])
-    elif times:
-        future = _in_opening_times(clock, times, count)
-    else:
-        return pd.date_range(dates[-1] + step, periods=count, freq=step, name="date")
-    return future.tz_localize(dates.tz, [True] * count, "shift_forward").rename("date")
+    days = clock.normalize().unique().to_numpy("M8[D]")
+    once_a_day = step > 0.8 * _DAY and len(days) > 0.9 * len(clock)
+    moments = _recent(clock).to_numpy()
+    options = [
+        (_Score.of(patterns.misses_of(hours, moments), moments), hours)
+        for hours in patterns.possible_hours(moments, once_a_day)
+    ]
+    usable = [option for option in options if once_a_day or option[0].fit > patterns.POOR_FIT]
+    instants = _recent(dates).to_numpy(f"M8[{dates.unit}]")
+    steady = _Score.of(np.diff(instants) != step, instants)
+    score, hours = min(usable, key=lambda option: option[0], default=(steady, []))
+    is_as_good = steady[:2] <= score[:2] or len(skipped(dates))
+    if not hours or (step % _DAY and is_as_good and steady.fit >= _GOOD_FIT):
+        future = pd.date_range(dates[-1] + step, periods=count, freq=step, name="date")
+        return future, steady.fit >= _GOOD_FIT
+    next_days, fit = patterns.next_days(days, count)
+    later: list[np.datetime64] = []
+    for times in patterns.moments_of(
+        next_days if once_a_day else np.r_[days[-1], next_days], hours
+    ):
+        later.extend(times[times > moments[-1]][: count - len(later)])
+        if len(later) == count:
+            break
+    future = pd.DatetimeIndex(later, name="date").as_unit(dates.unit)
+    fits = fit >= _GOOD_FIT and (once_a_day or score.fit >= _GOOD_FIT)
+    return future.tz_localize(dates.tz, [True] * count, "shift_forward"), fits
+
+
+class _Score(NamedTuple):
+    """How wrong a pattern of times is. The last week weighs most, since opening hours move."""
+
+    recent_misses: int
+    misses: int
+    fit: float
+
+    @classmethod
+    def of(cls, missed: np.ndarray, moments: np.ndarray) -> "_Score":
+        is_recent = moments[1:] >= moments[-1] - np.timedelta64(8, "D")
+        fit = 1 - missed.sum() / max(len(missed), 1)
+        return cls(missed[is_recent].sum(), missed.sum(), fit)
+
+
+def _recent(dates: pd.DatetimeIndex) -> pd.DatetimeIndex:
+    return dates[dates >= min(dates[-_RECENT_ROWS:][0], dates[-1] - _RECENT_SPAN)]
 
 
 def _usual_step(dates: pd.DatetimeIndex) -> pd.Timedelta:
-    steps = pd.Series(dates[1:] - dates[:-1])
-    commonest = steps.mode().iloc[0]
-    return commonest if (steps == commonest).mean() > 0.3 else steps.quantile(0.5, "lower")
+    return pd.Timedelta(patterns.usual((dates[1:] - dates[:-1]).to_numpy()))
 
 
 def _offset(step: pd.Timedelta) -> pd.DateOffset | pd.Timedelta:
     return step if step % _DAY else pd.offsets.Day(step.days)
-
-
-def _long_offset(dates: pd.DatetimeIndex, step: pd.Timedelta) -> pd.DateOffset:
-    """Return the rule, from days to years, that best predicts each date from the one before."""
-    offsets, rules = pd.offsets, [_offset(step)]
-    if months := round(step / _DAY / 30.44) if step >= 28 * _DAY else 0:
-        monthly = offsets.MonthEnd, offsets.BusinessMonthEnd, offsets.BusinessMonthBegin
-        rules = [monthly[0](months), pd.DateOffset(months=months), *rules]
-        rules += [rule(months) for rule in monthly[1:]]
-    elif step >= 13 * _DAY:
-        rules += [offsets.SemiMonthBegin(), offsets.SemiMonthEnd()]
-    recent = dates[-60:]
-    return max(rules, key=lambda rule: (recent[:-1] + rule == recent[1:]).sum())
-
-
-def _opening_times(dates: pd.DatetimeIndex, step: pd.Timedelta) -> list[pd.Timedelta]:
-    """Return the times of day that have rows, or none if the series never closes."""
-    if len(skipped(dates)):
-        return []
-    days = dates.normalize().unique()
-    pauses = (dates[1:] - dates[:-1] > step).sum()
-    if not pauses or (pauses < (len(days) - 1) / 2 and _open_weekdays(dates).all()):
-        return []
-    days = days[-_RECENT_DAYS:]
-    recent = dates[dates >= days[0]]
-    counts = (recent - recent.normalize()).value_counts()
-    usual = counts[counts >= len(days) / 2]
-    is_regular = len(days) > 1 and usual.sum() > 0.8 * len(recent)
-    return sorted(usual.index) if is_regular else []
-
-
-def _open_weekdays(dates: pd.DatetimeIndex) -> pd.Series:
-    days = dates.normalize().unique()[-100:]
-    grid = pd.date_range(days[0], days[-1], unit=days.unit)
-    shares = pd.Series(grid.isin(days)).groupby(grid.day_of_week).mean()
-    return (shares >= _OPEN * shares.max()).reindex(range(7), fill_value=True)
-
-
-def _in_opening_times(
-    dates: pd.DatetimeIndex, times: list[pd.Timedelta], count: int
-) -> pd.DatetimeIndex:
-    is_open, day = _open_weekdays(dates), dates[-1].normalize()
-    future: list[pd.Timestamp] = []
-    while len(future) < count:
-        if is_open[day.weekday()]:
-            future += [day + time for time in times if day + time > dates[-1]]
-        day += _DAY
-    return pd.DatetimeIndex(future[:count])
