@@ -1,5 +1,8 @@
 """Small folders of images whose class is their main colour."""
 
+import struct
+import zlib
+
 import numpy as np
 from PIL import Image
 
@@ -16,6 +19,23 @@ def write_classes(folder, counts, seed=0, size=(12, 12)):
         for number in range(count):
             pixels = np.add(COLOURS.get(name, 120), rng.integers(-40, 40, (*size, 3)))
             Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{number}.png")
+    return folder
+
+
+def write_deep_png(path, values):
+    """Write `[height, width, channels]` in 16 bits, which Pillow does only for grey."""
+    height, width, channels = values.shape
+    header = struct.pack(">IIBBxxx", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels])
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND")
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+
+
+def deepened(folder, low, gain):
+    """Turn each of a folder's images into 16 bits, as `low + gain * value`."""
+    for path in folder.rglob("*.png"):
+        write_deep_png(path, low + gain * np.atleast_3d(Image.open(path)).astype(np.uint16))
     return folder
 
 

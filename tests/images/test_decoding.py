@@ -1,21 +1,25 @@
 """However a picture was saved, it gives the same pixels."""
 
+import contextlib
 import struct
+import threading
 import zlib
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from tests.images.pictures import write_deep_png
 from tfmgpu.data.images import decoding
+from tfmgpu.data.images.depth import Scale
 
 COLOUR = np.zeros((32, 48, 3), np.uint8)
 COLOUR[:16, :16], COLOUR[:16, 16:], COLOUR[16:] = (204, 51, 51), (51, 153, 51), (51, 51, 153)
 GREY = COLOUR[..., 0]
 
 
-def read(path, own_reader=None):
-    (result,) = decoding.read_all([path], own_reader)
+def read(path, own_reader=None, scale=None):
+    (result,) = decoding.read_all([path], own_reader, scale)
     return result
 
 
@@ -49,6 +53,54 @@ def test_every_format_and_mode_is_decoded_by_content(form, modes, tmp_path):
 def test_sixteen_bits_are_scaled_not_clipped(name, dtype, tmp_path):
     Image.fromarray((GREY.astype(np.uint16) * 257).astype(dtype)).save(tmp_path / name)
     assert_shows(read(tmp_path / name), GREY)
+
+
+@pytest.mark.parametrize("has_alpha", [False, True])
+@pytest.mark.parametrize("picture", [GREY, COLOUR], ids=["grey", "colour"])
+def test_sixteen_bits_are_scaled_by_a_range_with_any_channels(picture, has_alpha, tmp_path):
+    values, expected = 1000 + 3 * np.atleast_3d(picture).astype(np.uint16), picture.copy()
+    if has_alpha:
+        values = np.dstack([values, np.full_like(GREY, 65535, np.uint16)])
+        values[0, :, -1], expected[0] = 0, 255
+    write_deep_png(tmp_path / "a.png", values)
+    assert_shows(read(tmp_path / "a.png", scale=Scale([1000, 1765])), expected)
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("compression", [1, 8], ids=["raw", "deflate"])
+def test_a_colour_tiff_keeps_its_sixteen_bits(order, compression, tmp_path):
+    data = (3 * COLOUR.astype(np.uint16)).astype(f"{order}u2").tobytes()
+    data = zlib.compress(data) if compression == 8 else data
+    tags = {256: 48, 257: 32, 258: 16, 259: compression, 262: 2, 273: 110, 277: 3, 279: len(data)}
+    entries = b"".join(struct.pack(f"{order}HHIHH", tag, 3, 1, n, 0) for tag, n in tags.items())
+    header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HIH", 42, 8, len(tags))
+    (tmp_path / "a.tif").write_bytes(header + entries + bytes(4) + data)
+    assert_shows(read(tmp_path / "a.tif", scale=Scale([0, 765])), COLOUR)
+
+
+def test_a_large_image_is_reduced_in_strips_just_as_it_would_be_whole(tmp_path):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (1200, 1800, 3), np.uint8))
+    image.save(tmp_path / "a.bmp")
+    assert_shows(read(tmp_path / "a.bmp"), np.asarray(image.resize((384, 256), Image.BILINEAR)))
+
+
+@pytest.mark.parametrize("room, most", [(0.5, 1), (2, 2)])
+def test_threads_decode_only_as_many_images_as_fit_in_memory(room, most, tmp_path, monkeypatch):
+    Image.fromarray(COLOUR).save(tmp_path / "a.png")
+    crowd, inside, counts = threading.Barrier(most + 1), [], []
+
+    def waits_for_others(*_):
+        inside.append(None)
+        with contextlib.suppress(threading.BrokenBarrierError):
+            crowd.wait(0.3)
+        counts.append(len(inside))
+        inside.pop()
+
+    monkeypatch.setattr("os.cpu_count", lambda: 8)
+    monkeypatch.setattr(decoding, "_DECODING_BYTES", room * 4 * GREY.size)
+    monkeypatch.setattr(decoding, "to_pixels", waits_for_others)
+    list(decoding.read_all([tmp_path / "a.png"] * 8))
+    assert len(counts) == 8 and max(counts) <= most
 
 
 def test_what_is_transparent_is_white(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import tfmgpu
-from tests.images.pictures import classify, write_classes
+from tests.images.pictures import classify, deepened, write_classes
 from tfmgpu.data.images import store
 
 
@@ -122,6 +122,55 @@ def test_the_shape_suits_the_images(tmp_path):
     problem.generate_data(data)
     assert problem.spec(data, tfmgpu.HParams(image_size=20)).shape == (20, 20, 3)
     assert not list(data.glob("*24x96*"))
+
+
+@pytest.mark.parametrize("low, gain", [(0, 1), (0, 16), (29_000, 4), (0, 257)])
+def test_sixteen_bit_images_give_the_data_of_their_eight_bit_originals(low, gain, tmp_path):
+    photos = write_classes(tmp_path / "photos", {"blue": 3, "red": 3})
+    Image.fromarray(np.arange(144).reshape(12, 12).astype(np.uint8) % 2 * 255).convert("RGB").save(
+        photos / "red/0.png"
+    )
+    problem = classify(photos)
+    problem.generate_data(tmp_path / "eight")
+    deepened(photos, low, gain)
+    problem.generate_data(tmp_path / "sixteen")
+    for split in ("train", "eval"):
+        assert stored(problem, split, tmp_path / "sixteen") == stored(
+            problem, split, tmp_path / "eight"
+        )
+
+
+def test_a_stray_value_that_blackens_all_other_images_gets_a_warning(tmp_path, caplog):
+    photos = deepened(write_classes(tmp_path / "photos", {"blue": 3, "red": 3}), 0, 1)
+    deepened(write_classes(photos, {"green": 1}) / "green", 0, 257)
+    classify(photos).generate_data(tmp_path / "data")
+    assert "come out nearly blank" in caplog.text
+
+
+@pytest.mark.parametrize("has_checksum", [True, False])
+def test_damage_to_the_resized_images_is_repaired(has_checksum, tmp_path, caplog):
+    problem, data = classify(write_classes(tmp_path / "p", {"blue": 3, "red": 3})), tmp_path / "d"
+    problem.generate_data(data)
+
+    def resized():
+        return np.array(store.read(problem._folder(data), "train", (8, 8, 3)).pixels)
+
+    whole = resized()
+    (path,) = data.glob("*8x8x3*.bin")
+    path.write_bytes(bytes(100) + path.read_bytes()[100:])
+    if not has_checksum:
+        path.with_suffix(".sha256").unlink()
+    np.testing.assert_array_equal(resized(), whole)
+    assert ("is damaged" in caplog.text) == has_checksum
+    caplog.clear()
+    np.testing.assert_array_equal(resized(), whole)
+    assert not caplog.messages
+
+
+def test_a_table_of_labels_is_not_called_damaged(tmp_path):
+    (tmp_path / "labels.csv").write_text("file,label\na.png,cat\n")
+    with pytest.raises(tfmgpu.Error, match="labels are not read from a file.*for each class.$"):
+        classify(tmp_path / "labels.csv").generate_data(tmp_path / "data")
 
 
 def test_images_are_decoded_again_only_after_a_change(tmp_path):

@@ -1,6 +1,7 @@
 """Training a classifier, and using it."""
 
 import json
+import os
 import runpy
 import shutil
 import sys
@@ -12,9 +13,10 @@ import tensorflow as tf
 from PIL import Image
 
 import tfmgpu
-from tests.images.pictures import write_classes
+from tests.images.pictures import deepened, write_classes
 from tests.training.runs import command
 from tfmgpu.cli import main
+from tfmgpu.training.runs import scoring
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "my_images"
 CLASSES = ["blue", "green", "red"]
@@ -81,6 +83,53 @@ def test_the_commands(run, flags, tmp_path, capsys):
     assert predict(tmp_path) == predict(tmp_path / "0.png") == [[f"{tmp_path}/0.png", "red"]]
     assert main(["evaluate", use]) == 0
     assert "0 blue 3 66.7% 2 0 1" in " ".join(capsys.readouterr().out.split())
+
+
+def test_odd_file_names_are_spelt_out(run, flags, tmp_path, capsys):
+    shutil.copy(flags["train"] / "test/red/0.png", tmp_path / os.fsdecode(b"caf\xe9\x1b[2J.png"))
+    assert (
+        main(["predict", f"--output_dir={run.output_dir}", f"--decode_from_file={tmp_path}"]) == 0
+    )
+    assert capsys.readouterr().out.startswith(f"{tmp_path}/caf\\xe9\\x1b[2J.png\tred\t")
+
+
+def test_training_scores_a_fixed_sample_and_runs_the_model_once_a_batch(run, monkeypatch, caplog):
+    problem, _, data_dir = run._held_out()
+    keras_loss = run.model.evaluate(run._batches(problem, "eval", data_dir), verbose=0)[0]
+    assert run._dev_scores(problem, data_dir)["loss"] == pytest.approx(keras_loss, rel=1e-5)
+    seen, predict = [], run.model.predict_on_batch
+    monkeypatch.setattr(scoring, "DEV_SAMPLE", 3)
+    monkeypatch.setattr(run.model, "predict_on_batch", lambda x: seen.append(x) or predict(x))
+    monkeypatch.setattr(run.model, "test_on_batch", None)
+    assert run._dev_scores(problem, data_dir) == run._dev_scores(problem, data_dir)
+    assert run._dev_samples(problem, data_dir)["confusion"] == np.eye(3).tolist()
+    assert list(map(len, seen)) == [3, 3]
+    assert caplog.text.count("a fixed sample of 3 of the 6 dev images") == 1
+    assert run.evaluate()["examples"] == 9
+
+
+@pytest.mark.slow
+def test_a_run_keeps_the_range_of_its_sixteen_bit_images(run, flags, tmp_path, caplog):
+    photos = deepened(shutil.copytree(flags["train"], tmp_path / "photos"), 1000, 1)
+    deep = tfmgpu.train(**flags | {"train": photos, "output_dir": tmp_path / "run"})
+    paths = sorted(photos.glob("test/green/*"))
+    assert deep.evaluate()["accuracy"] == deep.evaluate(photos)["accuracy"] == 8 / 9
+    assert deep.predict(paths) == ["green"] * 3 and "blank" not in caplog.text
+    run.predict(paths)
+    assert "come out nearly blank" in caplog.text
+
+    tfmgpu.export(deep.output_dir, tmp_path / "export")
+    served = tf.saved_model.load(tmp_path / "export")
+    paths.append(flags["train"] / "test/red/0.png")  # Of 8 bits.
+    answers = served.signatures["serving_default"](tf.constant([p.read_bytes() for p in paths]))
+    np.testing.assert_allclose(answers["probabilities"], deep.probabilities(paths), atol=0.02)
+
+    others = deepened(write_classes(tmp_path / "others", {"a": 2, "b": 2}), 1000, 1)
+    for steps in (1, 2):
+        changes = {"train": others, "output_dir": tmp_path / "tuned", "train_steps": steps}
+        assert main(command("train", flags | changes | {"init_from": deep.output_dir})) == 0
+    assets = json.loads((tmp_path / "tuned/run.json").read_text())["assets"]
+    assert assets["sixteen_bit_range"] == [1000, 1239]
 
 
 def test_a_resumed_run_is_exactly_the_uninterrupted_one(run, flags, tmp_path):

@@ -1,7 +1,9 @@
 """Training forecasters, and using them."""
 
+import errno
 import io
 import json
+import os
 import re
 import shutil
 
@@ -16,7 +18,7 @@ from tests.training.runs import command
 from tfmgpu.cli import main
 from tfmgpu.data import SeriesSpec
 from tfmgpu.models.build import make_model
-from tfmgpu.training.runs import series_scores
+from tfmgpu.training.runs import scoring, series_scores
 
 WAVE = "=wave $\\frac$"  # A formula to a spreadsheet, and broken mathtext to matplotlib.
 DATES = pd.bdate_range("2022-01-03", periods=403, name="Date")
@@ -120,6 +122,38 @@ def test_the_commands_write_a_table_a_plot_and_a_verdict(run, cli, tmp_path):
     assert scores["mse"] == pytest.approx(run.metrics[-1]["mse"], rel=1e-3)
 
 
+def test_a_plot_that_cannot_be_written_does_not_cost_the_forecast(
+    cli, monkeypatch, capsys, caplog, tmp_path
+):
+    def no_room(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", no_room)
+    assert len(cli("predict").splitlines()) == 4
+    assert "forecast.png: No space left" in caplog.text
+    assert "a.png: No space left" in cli("predict", f"--plot={tmp_path}/a.png", status=2)
+    assert len(capsys.readouterr().out.splitlines()) == 4
+
+
+def test_a_file_name_need_not_be_utf8(cli, tmp_path):
+    source = tmp_path / os.fsdecode(b"caf\xe9.csv")
+    PAST.to_csv(source)
+    assert cli("predict", f"--decode_from_file={source}") == cli("predict")
+
+
+def test_training_scores_a_fixed_sample_and_runs_the_model_once_a_batch(run, monkeypatch, caplog):
+    problem, _, data_dir = run._held_out()
+    whole, seen, predict = run.evaluate(), [], run.model.predict_on_batch
+    monkeypatch.setattr(scoring, "DEV_SAMPLE", 30)
+    monkeypatch.setattr(run.model, "predict_on_batch", lambda x: seen.append(x) or predict(x))
+    monkeypatch.setattr(run.model, "test_on_batch", None)
+    first, second = (run._dev_scores(problem, data_dir) for _ in range(2))
+    assert first == second and len(np.unique(seen[0], axis=0)) == 30 == sum(map(len, seen)) / 2
+    assert first["baseline_mse"] == pytest.approx(whole["baseline_mse"], rel=0.3)
+    assert caplog.text.count("a fixed sample of 30 of the 78 dev windows") == 1
+    assert run.evaluate() == whole and whole["examples"] == 78
+
+
 def test_a_series_comes_from_standard_input(run, cli, monkeypatch, tmp_path):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(PAST[:-5].to_csv().encode())))
     result = json.loads(
@@ -210,6 +244,7 @@ class Walk(tfmgpu.TimeSeriesProblem):
 def dense(spec, hparams):
     shape = (spec.horizon, spec.num_targets)
     layers = [keras.layers.Flatten(), keras.layers.Dense(np.prod(shape).item())]
+    layers += [keras.layers.ActivityRegularization(l2=9.0)] * ("penalty" in hparams)
     model = keras.Sequential(layers + [keras.layers.Reshape(shape)] * ("flat" not in hparams))
     if "compiled" in hparams:
         model.compile("adam", "mse")
@@ -224,6 +259,34 @@ def test_on_a_random_walk_the_defaults_match_the_naive_forecast_and_say_so(tmp_p
     assert "no better" in scores["verdict"]
     assert run.metrics[-1]["step"] < 1000  # It stopped early.
     assert list(run.predict().index) == [*range(300, 310)]
+
+
+def test_a_runs_own_series_with_odd_names_a_penalty_and_a_week_of_many_rows(tmp_path, capsys):
+    minutes = pd.date_range("2024-01-01", "2024-01-19 21:59", freq="min", name="Date")
+    minutes = minutes[(minutes + pd.Timedelta(hours=2)).day_of_week < 5]
+    source, name = tmp_path / os.fsdecode(b"caf\xe9.csv"), "rate\x1b[2J"
+    pd.DataFrame({name: np.sin(np.arange(len(minutes)))}, minutes).to_csv(source)
+    hparams = tfmgpu.registry.hparams("basic_series").update({"batch_size": 2000})
+    hparams.add_hparam("penalty", True)
+    flags = {"model": "test_dense", "hparams": hparams, "window": 2, "horizon": 2}
+
+    class Own(tfmgpu.TimeSeriesProblem):
+        def source_data_files(self, split):
+            return source if split == "train" else None
+
+    tfmgpu.register_problem("test_minutes")(Own)
+    run = tfmgpu.train(
+        problem="test_minutes", **flags, train_steps=1, output_dir=tmp_path / "run", cpu_devices=1
+    )
+    batches = run._batches(*run._held_out())
+    assert run.metrics[-1]["loss"] == pytest.approx(
+        run.model.evaluate(batches, verbose=0), rel=1e-3
+    )
+    capsys.readouterr()
+    assert main(["predict", f"--output_dir={run.output_dir}"]) == 0
+    header, *rows = capsys.readouterr().out.splitlines()
+    assert header == "date,rate\\x1b[2J"
+    assert [row[:16] for row in rows] == ["2024-01-21 22:00", "2024-01-21 22:01"]
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from tfmgpu.data.download import download, file_name
 from tfmgpu.data.images import decoding, store
+from tfmgpu.data.images.depth import Scale
 from tfmgpu.data.images.problem import ImageProblem
 from tfmgpu.data.problem import Problem
 from tfmgpu.data.text.problem import Text2TextProblem
@@ -135,20 +136,24 @@ class _Images(ImageProblem):
     def generate_data(self: Any, data_dir: PathLike, tmp_dir: PathLike | None = None) -> Any:
         folder = self._folder(data_dir)
         identity = self.dataset_name, self.feature_keys, self.options.get("dev_fraction")
-        fingerprint = hashlib.sha256(ascii(identity).encode()).hexdigest()
+        digest = hashlib.sha256(ascii(identity).encode()).hexdigest()
         with folder.locked():
+            fingerprint = self._with_range(folder, digest)
             if not folder.is_current(fingerprint):
                 builder = self._prepared(folder.path, tmp_dir)
                 splits = self._split_names(builder)
                 classes = builder.info.features[self._keys(builder)[1]].names
-                examples = (
-                    store.Example(split, classes[label], decoding.to_pixels(pixels))
-                    for split, name in splits.items()
-                    for pixels, label in self._rows(builder, name)
-                    if label >= 0  # Some test splits keep their labels secret.
-                )
+
+                def examples(scale: Scale) -> Iterator[store.Example]:
+                    return (
+                        store.Example(split, classes[label], decoding.to_pixels(pixels, scale))
+                        for split, name in splits.items()
+                        for pixels, label in self._rows(builder, name)
+                        if label >= 0  # Some test splits keep their labels secret.
+                    )
+
                 fraction = self._dev_fraction("eval" in splits)
-                store.write(folder, fingerprint, examples, fraction, classes)
+                store.write(folder, fingerprint, examples, fraction, classes, self._given_range)
         return self.summary(data_dir)
 
 
@@ -208,7 +213,7 @@ class _RawFiles:
                     return path
                 fault = f"{path} has {found.st_size:,} bytes, but {url} has {size:,}."
                 if path.parent == self._own:
-                    raise Error(f"{fault} Replace the file, or delete it.")
+                    raise Error(f"{fault} Replace the file, or move it elsewhere.")
                 log.warning("%s So it is not used.", fault)
         return None
 

@@ -1,7 +1,6 @@
 """The commands on series."""
 
 import contextlib
-import os
 import shutil
 import sys
 import tempfile
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tfmgpu.cli import streams, text
+from tfmgpu.cli.kinds.cells import escaped
 from tfmgpu.cli.output import Output
 from tfmgpu.cli.run_options import EvaluateOptions, PredictOptions
 from tfmgpu.data.series.problem import READING
@@ -27,15 +27,16 @@ def predict(options: PredictOptions, output: Output) -> None:
     source, target, plot = options.decode_from_file, options.decode_to_file, _plot_path(options)
     in_json = output.json and target in (None, "-")
     with streams.output_stream(target, source) as stream, _as_file(source) as path:
-        forecast = options.open().predict(path, plot=plot, **options.given(ReadingOptions))
+        run = options.open()
+        forecast, pasts, forecasts = run._forecasts(path, options.given(ReadingOptions))
         if not in_json:
             table = forecast.rename(columns=_as_text, index=_as_text)
             table.to_csv(stream, float_format="%.10g", lineterminator="\n")
-    if plot:
-        log.info("The plot is in %s.", plot)
+    has_plot = _draw(pasts, forecasts, plot, options)
     if output.json:
         result = _as_json(forecast) if in_json else {"decode_to_file": target}
-        output.show({"rows": len(forecast), **result, "plot": plot and str(plot)}, text.scores)
+        shown = str(plot) if has_plot else None
+        output.show({"rows": len(forecast), **result, "plot": shown}, text.scores)
 
 
 def evaluate(options: EvaluateOptions) -> dict[str, Any]:
@@ -49,7 +50,7 @@ def scores(result: dict[str, Any]) -> Iterator[str]:
     if len(result["targets"]) > 1:
         rows = [
             [
-                name,
+                escaped(name),
                 *(f"{own[key]:.4g}" for key in _ERRORS),
                 "yes" if own["beats_baseline"] else "no",
             ]
@@ -65,26 +66,44 @@ def data(summary: dict[str, Any]) -> Iterator[str]:
     yield f"An example is {summary['window']:,} rows, and the {summary['horizon']:,} after them."
 
 
-def _plot_path(options: PredictOptions) -> Path | None:
-    """Return --plot, or else a place beside the CSV file or in the run, if one is free."""
+def _plot_path(options: PredictOptions) -> Path:
+    """Return --plot, or else a place beside the CSV file or in the run."""
     from tfmgpu.training.runs import series_plot
 
-    named = [options.decode_from_file, options.decode_to_file]
-    source, target = (None if n in (None, "-") else Path(str(n)).expanduser() for n in named)
-    taken = [path.resolve() for path in (source, target) if path]
     if options.plot is not None:
-        if (plot := series_plot.check_path(options.plot)).resolve() in taken:
+        if (plot := series_plot.check_path(options.plot)).resolve() in _series_files(options):
             raise Error(f"--plot={options.plot} is a file of the series too. Name another.")
         return plot
-    plot = Path(options.output_dir).expanduser() / "forecast.png"
-    if target and (target.is_file() or not target.exists()):
-        plot = target.with_suffix(".png")
-    is_ours = not plot.exists() or (plot.is_file() and series_plot.is_forecast_plot(plot))
-    is_writable = not plot.parent.exists() or os.access(plot.parent, os.W_OK)
-    if is_ours and is_writable and plot.resolve() not in taken:
-        return plot
-    log.warning("The plot cannot go to %s. Name a place for it with --plot.", plot)
-    return None
+    if options.decode_to_file not in (None, "-"):
+        target = Path(str(options.decode_to_file)).expanduser()
+        # /dev/stdout is a link, perhaps to a plain file.
+        if not target.is_symlink() and (target.is_file() or not target.exists()):
+            return target.with_suffix(".png")
+    return Path(options.output_dir).expanduser() / "forecast.png"
+
+
+def _series_files(options: PredictOptions) -> list[Path]:
+    named = (options.decode_from_file, options.decode_to_file)
+    return [Path(name).expanduser().resolve() for name in named if name and name != "-"]
+
+
+def _draw(pasts: list[Any], forecasts: list[Any], plot: Path, options: PredictOptions) -> bool:
+    """Write the plot, and say whether that worked. Only one that was asked for is required."""
+    from tfmgpu.training.runs import series_plot
+
+    try:
+        if options.plot is None:
+            is_ours = not plot.exists() or (plot.is_file() and series_plot.is_forecast_plot(plot))
+            if not is_ours or plot.resolve() in _series_files(options):
+                raise Error(f"{plot} is another file. Name a place for the plot with --plot.")
+        series_plot.draw(pasts, forecasts, plot)
+    except (Error, OSError) as error:
+        if options.plot is not None:
+            raise
+        log.warning("The forecast has no plot. %s", error)
+        return False
+    log.info("The plot is in %s.", plot)
+    return True
 
 
 @contextlib.contextmanager
@@ -99,9 +118,11 @@ def _as_file(source: str | None) -> Iterator[Any]:
 
 
 def _as_text(label: Any) -> Any:
-    """Keep a spreadsheet from taking a name for a formula."""
-    is_risky = isinstance(label, str) and label.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{label}" if is_risky else label
+    """Keep a terminal from acting on a name, and a spreadsheet from taking it for a formula."""
+    if not isinstance(label, str):
+        return label
+    name = escaped(label)
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
 
 
 def _as_json(forecast: Any) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from tfmgpu.data.archives import unpack
 from tfmgpu.data.images import decoding
+from tfmgpu.data.images.depth import Scale
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike
 from tfmgpu.log import log
@@ -28,6 +29,7 @@ _IMAGE_SUFFIXES = {
     *(".ppm", ".pgm", ".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".dcm", ".dng"),
 }
 _ARCHIVE_ENDING = re.compile(r"(\.tar)?\.[^.]+$", re.IGNORECASE)
+_TABLE_ENDING = re.compile(r"(?i)\.([ct]sv|txt|jsonl?|xlsx?|parquet|xml)(\.(gz|bz2|xz))?$")
 _NAMES_SHOWN = 50
 
 
@@ -58,6 +60,11 @@ def finding(
                     raise Error(
                         f"{place} is one image. Give a folder with a folder for each class."
                     )
+                if _TABLE_ENDING.search(place.name):
+                    raise Error(
+                        f"{place} is a table or a list, and labels are not read from a file. Give "
+                        "a folder, or a tar or zip archive, with a folder of images for each class."
+                    )
                 root = Path(stack.enter_context(tempfile.TemporaryDirectory("", ".", scratch)))
                 unpack(place, root)
             elif not place.is_dir():
@@ -80,11 +87,11 @@ def files_under(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator
 
 
 def readable(
-    files: Sequence[File], own_reader: decoding.Reader | None
+    files: Sequence[File], own_reader: decoding.Reader | None, scale: Scale
 ) -> Iterator[tuple[File, np.ndarray]]:
     """Yield the images among `files`. At the end, name those that should have been images."""
     faults, suffixes = [], set()
-    results = decoding.read_all([file.path for file in files], own_reader)
+    results = decoding.read_all([file.path for file in files], own_reader, scale)
     for file, result in zip(files, results, strict=True):
         if isinstance(result, decoding.Unreadable):
             faults.append((file, result))

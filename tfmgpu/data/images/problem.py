@@ -5,6 +5,7 @@ import hashlib
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfmgpu.data import numbering
+from tfmgpu.data.folder import DataFolder
 from tfmgpu.data.images import batches, decoding, layout, store
 from tfmgpu.data.images.augmentation import Augmentation
+from tfmgpu.data.images.depth import RANGE, Scale
 from tfmgpu.data.problem import SPLITS, Problem
+from tfmgpu.data.sampling import fixed_sample
 from tfmgpu.data.share import WHOLE, Share
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike, explaining_os_errors
@@ -55,6 +59,8 @@ class ImageProblem(Problem):
     data_options: tuple[str, ...] = ("dev_fraction",)
     allow_flips = True
     _given_shape: decoding.Shape | None = None
+    _given_range: list[int] | None = None  # Of 16-bit values. Like the shape, a run hands it down.
+    _sample_size: int | None = None  # The most images of a dev or test split.
 
     def spec(self, data_dir: PathLike, hparams: HParams | None = None) -> ImageSpec:
         """Return the classes, and the shape of the images under the hparam `image_size`."""
@@ -82,7 +88,9 @@ class ImageProblem(Problem):
         images = store.read(folder, split, self.spec(data_dir, hparams).shape)
         count = len(images.rows)
         if split != "train":
-            numbers = numbering.evaluation_numbers(count, hparams, num_replicas, start_step)
+            kept = fixed_sample(count, self._sample_size)
+            images = images._replace(rows=images.rows[kept], labels=images.labels[kept])
+            numbers = numbering.evaluation_numbers(len(kept), hparams, num_replicas, start_step)
             return batches.evaluation(images, numbers)
         size = numbering.global_batch_size(hparams, num_replicas)
         change = Augmentation.from_hparams(hparams)
@@ -98,6 +106,17 @@ class ImageProblem(Problem):
 
     def count(self, batch: Any) -> dict[str, tf.Tensor]:
         return {"examples": tf.size(batch[1], tf.int64)}
+
+    def save_assets(self, data_dir: PathLike, folder: Path) -> dict[str, Any]:
+        return {key: value for key, value in self.summary(data_dir).items() if key == RANGE}
+
+    def _with_range(self, folder: DataFolder, fingerprint: str) -> str:
+        """Add the given range to a fingerprint, unless the data came by the same one itself."""
+        stored = folder.manifest() if folder.exists() else {"summary": {}}
+        is_own = stored.get("fingerprint") == fingerprint
+        if not self._given_range or (is_own and stored["summary"].get(RANGE) == self._given_range):
+            return fingerprint
+        return f"{fingerprint} {self._given_range}"
 
     def _dev_fraction(self, has_dev: bool) -> float | None:
         if has_dev and "dev_fraction" in self.options:
@@ -141,16 +160,18 @@ class ImageFolderProblem(ImageProblem):
                     raise Error(f"{places[0]} holds no images. Give it a folder for each class.")
                 files = _joined(files, found, split)
             fraction = self._dev_fraction(any(file.split == "eval" for file in files))
-            fingerprint = self._fingerprint(files, fraction)
+            fingerprint = self._with_range(folder, self._fingerprint(files, fraction))
             if not folder.is_current(fingerprint):
                 names = sorted({file.label for file in files})
                 shown = textwrap.shorten(", ".join(names), 200, placeholder=" ...")
                 log.info(f"Reading {len(files):,} files in {len(names):,} classes: {shown}")
-                store.write(folder, fingerprint, self._examples(files), fraction)
+                examples = partial(self._examples, files)
+                store.write(folder, fingerprint, examples, fraction, None, self._given_range)
             return self.summary(data_dir)
 
     def save_assets(self, data_dir: PathLike, folder: Path) -> dict[str, Any]:
-        return {"own_reader": self._own_reader() is not None}
+        own_reader = self._own_reader() is not None
+        return super().save_assets(data_dir, folder) | {"own_reader": own_reader}
 
     def _own_reader(self) -> decoding.Reader | None:
         is_ours = getattr(self.read_image, "__func__", None) is ImageFolderProblem.read_image
@@ -162,9 +183,9 @@ class ImageFolderProblem(ImageProblem):
         paths = [Path(path).expanduser() for path in paths]
         return [p if p.exists() or not (tmp_dir / p).exists() else tmp_dir / p for p in paths]
 
-    def _examples(self, files: list[layout.File]) -> Iterator[store.Example]:
+    def _examples(self, files: list[layout.File], scale: Scale) -> Iterator[store.Example]:
         empty = dict.fromkeys(file.label for file in files)
-        for file, pixels in layout.readable(files, self._own_reader()):
+        for file, pixels in layout.readable(files, self._own_reader(), scale):
             empty.pop(file.label, None)
             yield store.Example(file.split, file.label, pixels)
         for label in empty:

@@ -1,13 +1,15 @@
 """Decoded images on disk, which training maps into memory.
 
 `NAME.pixels.bin` holds the images' bytes end to end, each at its own size, and `NAME.index.npy`
-a row for each. The first use at a model's size adds `NAME.HxWxC-ID.bin`, a plain array.
+a row for each. The first use at a model's size adds `NAME.HxWxC-ID.bin`, a plain array,
+with its checksum in `NAME.HxWxC-ID.sha256`.
 """
 
 import array
+import functools
 import glob
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,10 +18,11 @@ import numpy as np
 from tfmgpu import files
 from tfmgpu.data.folder import DataFolder
 from tfmgpu.data.images.decoding import Shape, Unreadable, fit
+from tfmgpu.data.images.depth import RANGE, Scale
 from tfmgpu.data.problem import SPLITS
 from tfmgpu.data.shuffle import mix
 from tfmgpu.errors import Error
-from tfmgpu.log import log
+from tfmgpu.log import log, quietly
 
 _ROW = np.dtype([("shape", "<i4", 3), ("label", "<i4"), ("split", "<i4")])
 _TRAIN, _EVAL, _TEST = range(3)
@@ -45,20 +48,27 @@ class Images(NamedTuple):
 def write(
     folder: DataFolder,
     fingerprint: str,
-    examples: Iterable[Example],
+    examples: Callable[[Scale], Iterable[Example]],
     dev_fraction: float | None,
     class_order: Sequence[str] | None = None,
+    given_range: Sequence[int] | None = None,
 ) -> None:
-    """Store the examples, holding dev out of train if there is none. Call it under the lock."""
+    """Store the examples, holding dev out of train if there is none. Call it under the lock.
+
+    16-bit images that turn out to have a narrow range are read again, and scaled by it.
+    """
     with folder.staging() as staging:
-        met: dict[str, int] = {}
-        rows, digest = array.array("i"), hashlib.sha256()
-        with (staging / f"{folder.name}.pixels.bin").open("wb") as file:
-            for split, label, pixels in examples:
-                file.write(content := pixels.tobytes())
-                digest.update(content)
-                rows.extend([*pixels.shape, met.setdefault(label, len(met)), SPLITS.index(split)])
-        index = np.array(rows, "<i4").view(_ROW)
+        path, scale = staging / f"{folder.name}.pixels.bin", Scale(given_range)
+        index, met, digest = _write_pixels(path, examples(scale))
+        if not given_range and (found := scale.narrow_range()):
+            log.info(
+                f"The 16-bit images have values from {found[0]:,} to {found[1]:,}. Reading "
+                "them again, to scale that range from black to white."
+            )
+            scale = Scale(found)
+            with quietly():
+                index, met, digest = _write_pixels(path, examples(scale))
+        scale.warn_if_flat("Look for a few images with stray values, or scale them in read_image.")
         classes = list(class_order or sorted(met))
         numbers = {name: number for number, name in enumerate(classes)}
         index["label"] = np.array([numbers[name] for name in met], int)[index["label"]]
@@ -67,10 +77,26 @@ def write(
             _hold_out(index, dev_fraction)
         np.save(staging / f"{folder.name}.index.npy", index, allow_pickle=False)
         digest.update(index.tobytes() + ascii(classes).encode())
-        summary = _summary(index, classes) | {"data_id": digest.hexdigest()}
-        folder.publish(staging, fingerprint, summary=summary)
-    for stale in folder.path.glob(f"{glob.escape(folder.name)}.[0-9]*x*x*-????????????.bin"):
-        stale.unlink()
+        summary = _summary(index, classes)
+        if scale.range:
+            summary[RANGE] = scale.range
+            digest.update(ascii(scale.range).encode())
+        folder.publish(staging, fingerprint, summary=summary | {"data_id": digest.hexdigest()})
+    for ending in ("bin", "sha256"):
+        for stale in folder.path.glob(f"{glob.escape(folder.name)}.[0-9]*x*x*-{'?' * 12}.{ending}"):
+            stale.unlink()
+
+
+def _write_pixels(path: Path, examples: Iterable[Example]) -> tuple[np.ndarray, list[str], Any]:
+    """Return the index, the classes that its labels number, and a hash of the pixels."""
+    met: dict[str, int] = {}
+    rows, digest = array.array("i"), hashlib.sha256()
+    with path.open("wb") as file:
+        for split, label, pixels in examples:
+            file.write(content := pixels.tobytes())
+            digest.update(content)
+            rows.extend([*pixels.shape, met.setdefault(label, len(met)), SPLITS.index(split)])
+    return np.array(rows, "<i4").view(_ROW), list(met), digest
 
 
 def read(folder: DataFolder, split: str, shape: Shape) -> Images:
@@ -87,30 +113,51 @@ def read(folder: DataFolder, split: str, shape: Shape) -> Images:
 def _fitted(folder: DataFolder, source: Path, shapes: np.ndarray, shape: Shape) -> Path:
     size, data_id = "x".join(map(str, shape)), folder.manifest()["summary"]["data_id"]
     name = f"{folder.name}.{size}-{data_id[:12]}.bin"
-
-    def is_whole(path: Path) -> bool:
-        return path.is_file() and path.stat().st_size == len(shapes) * np.prod(shape)
-
-    if is_whole(folder.path / name):
+    if _is_intact(folder.path / name):
         return folder.path / name
     with folder.locked() as place:
-        if not is_whole(place / name):
+        if not _is_intact(path := place / name):
+            if path.with_suffix(".sha256").exists() and path.exists():
+                log.warning(f"{path} is damaged, so it is made again.")
             log.info(f"Resizing {len(shapes):,} images to {shape[0]}x{shape[1]}.")
-            with (
-                source.open("rb") as stored,
-                files.replacing(place / name) as temporary,
-                temporary.open("wb") as file,
-            ):
-                for own in shapes:
-                    pixels = np.frombuffer(stored.read(own.prod()), np.uint8).reshape(own)
-                    try:
-                        file.write(fit(pixels, shape).tobytes())
-                    except Unreadable as reason:
-                        raise Error(
-                            f"An image does not fit: {reason}. Make read_image return the same "
-                            "channels for all."
-                        ) from None
-        return place / name
+            digest = hashlib.sha256()
+            with files.replacing(path) as temporary, temporary.open("wb") as file:
+                for pixels in _resized(source, shapes, shape):
+                    file.write(pixels)
+                    digest.update(pixels)
+            with files.replacing(path.with_suffix(".sha256")) as temporary:
+                temporary.write_bytes(digest.hexdigest().encode())
+        return path
+
+
+def _resized(source: Path, shapes: np.ndarray, shape: Shape) -> Iterator[bytes]:
+    with source.open("rb") as stored:
+        for own in shapes:
+            pixels = np.frombuffer(stored.read(own.prod()), np.uint8).reshape(own)
+            try:
+                yield fit(pixels, shape).tobytes()
+            except Unreadable as reason:
+                raise Error(
+                    f"An image does not fit: {reason}. Make read_image return the same channels "
+                    "for all."
+                ) from None
+
+
+def _is_intact(path: Path) -> bool:
+    checksum = path.with_suffix(".sha256")
+    return path.is_file() and checksum.is_file() and checksum.read_bytes() == _hash(path).encode()
+
+
+def _hash(path: Path) -> str:
+    """Return a file's SHA-256. It is read once, and not again for each evaluation."""
+    status = path.stat()
+    return _hash_of_version(path, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@functools.lru_cache(16)
+def _hash_of_version(path: Path, *version: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _check_classes(index: np.ndarray, classes: list[str], all_known: bool) -> None:
@@ -124,7 +171,7 @@ def _check_classes(index: np.ndarray, classes: list[str], all_known: bool) -> No
     if not all_known and (others := [n for i, n in enumerate(classes) if i not in trained]):
         raise Error(
             f"The class {others[0]!r} has dev or test images, but none for training. "
-            "Give its folders the same name in every split, or remove them."
+            "Give its folders the same name in every split, or move them elsewhere."
         )
 
 

@@ -24,7 +24,7 @@ Parts = list[tuple[Series, range]]  # Each series, and the rows of it that a spl
 
 _DEV_FRACTION = 0.2
 _USUAL_WINDOW = 48
-_HISTORY_ROWS = 1000  # Enough to tell the calendar from, and to draw.
+_HISTORY_ROWS = 1000  # Enough to draw.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +63,7 @@ def generate(folder: DataFolder, given: Mapping[str, list[Series]], settings: Se
     }
     needed = [column.name for column in scaler.columns]
     history = [
-        sources.to_json(Series(name, frame[needed]), max(window, _HISTORY_ROWS))
+        sources.to_json(Series(name, frame[needed]), max(window, _HISTORY_ROWS), horizon)
         for name, frame in given["train"]
     ]
     with folder.staging() as staging:

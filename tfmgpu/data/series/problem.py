@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ import tensorflow as tf
 from tfmgpu import files
 from tfmgpu.data import numbering
 from tfmgpu.data.problem import SPLITS, Problem
+from tfmgpu.data.sampling import fixed_sample
 from tfmgpu.data.series.windows import Windows
 from tfmgpu.data.share import WHOLE, Share
 from tfmgpu.errors import Error, require_int, unknown_name
@@ -74,6 +75,7 @@ class TimeSeriesProblem(Problem):
     standardized_scores = False
 
     _inherited: Mapping[str, Any] | None = None
+    _sample_size: int | None = None  # The most windows of a dev or test split.
 
     def source_data_files(self, split: str) -> Any:
         """Return a split's series, each a path or a pandas frame.
@@ -148,6 +150,8 @@ class TimeSeriesProblem(Problem):
             size = numbering.global_batch_size(hparams, num_replicas)
             numbers = numbering.training_numbers(len(windows), size, start_step, seed, share)
         else:
+            kept = fixed_sample(len(windows), self._sample_size)
+            windows = replace(windows, origins=windows.origins[kept])
             numbers = numbering.evaluation_numbers(len(windows), hparams, num_replicas, start_step)
         return windows.batches(numbers)
 

@@ -35,7 +35,8 @@ def load(sources: Any, reading: Mapping[str, Any]) -> list[Series]:
     loaded = []
     for number, source in enumerate(as_list(sources), 1):
         if isinstance(source, str | os.PathLike):
-            name, frame = os.fspath(source), read_series(source, **reading)
+            name = os.fsencode(source).decode(errors="backslashreplace")  # It need not be UTF-8.
+            frame = read_series(source, **reading)
         elif isinstance(source, pd.DataFrame | pd.Series):
             name, frame = f"frame {number}", _from_frame(pd.DataFrame(source), reading)
         else:
@@ -50,8 +51,11 @@ def is_text(column: pd.Series) -> bool:
     return not pd.api.types.is_numeric_dtype(column)
 
 
-def to_json(series: Series, rows: int) -> dict[str, Any]:
-    """Return the last `rows` rows, the first of which has its gaps filled from earlier ones."""
+def to_json(series: Series, rows: int, horizon: int = 1) -> dict[str, Any]:
+    """Return the last `rows` rows, the first of which has its gaps filled from earlier ones.
+
+    So few rows may not show a week's pattern, so the dates that follow them are kept too.
+    """
     frame = series.frame
     first = frame.iloc[: max(0, len(frame) - rows) + 1].ffill().tail(1)
     tail = pd.concat([first, frame.iloc[max(0, len(frame) - rows) + 1 :]])
@@ -62,6 +66,9 @@ def to_json(series: Series, rows: int) -> dict[str, Any]:
     if not isinstance(tail.index, pd.DatetimeIndex):
         return stored | {"first_row": int(tail.index[0])}
     zone = tail.index.tz and str(tail.index.tz)
+    future, fits = calendar.continuation(frame.index, horizon)
+    if fits:
+        stored["following"] = [date.isoformat() for date in future]
     return stored | {"dates": [date.isoformat() for date in tail.index], "time_zone": zone}
 
 
@@ -71,10 +78,13 @@ def from_json(stored: Mapping[str, Any]) -> Series:
     if "dates" not in stored:
         frame.index += stored["first_row"]
     else:
-        zone = stored["time_zone"]
-        dates = pd.to_datetime(stored["dates"], format="ISO8601", utc=bool(zone))
-        frame.index = dates.tz_convert(zone) if zone else dates
+        frame.index = dates_from_json(stored["dates"], stored["time_zone"])
     return Series(stored["name"], frame)
+
+
+def dates_from_json(texts: list[str], zone: str | None) -> pd.DatetimeIndex:
+    dates = pd.to_datetime(texts, format="ISO8601", utc=bool(zone))
+    return dates.tz_convert(zone) if zone else dates
 
 
 def _from_frame(frame: pd.DataFrame, reading: Mapping[str, Any]) -> pd.DataFrame:

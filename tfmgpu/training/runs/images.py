@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,18 @@ import tensorflow as tf
 
 from tfmgpu.data.images import decoding, layout, serving
 from tfmgpu.data.images.decoding import Unreadable
+from tfmgpu.data.images.depth import RANGE, Scale
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike, explaining_os_errors
 from tfmgpu.log import log
 from tfmgpu.training.folder import RunFolder
-from tfmgpu.training.runs.base import Run
+from tfmgpu.training.runs.scoring import Means, OutputScoredRun
 
 _MOST_CLASSES_IN_A_REPORT = 200
+_ADVICE_ON_RANGE = "Give images with the values that the run was trained on, or train on these."
 
 
-class ImageRun(Run):
+class ImageRun(OutputScoredRun):
     """A run that gives each image one of `spec.classes`."""
 
     def predict(self, inputs: Iterable[PathLike] | PathLike) -> Any:
@@ -54,11 +57,10 @@ class ImageRun(Run):
             batches = self._batches(problem, split, data_dir)
         else:
             batches = self._batches_of([test] if isinstance(test, str | os.PathLike) else test)
-        confusion = self._no_counts()
-        means = self._weighted_means(self._counting(batches, confusion))
+        means, pairs = self._scores(batches)
+        confusion = self._confusion(pairs)
         classes, totals = self.spec.classes, confusion.sum(1).tolist()
         return means | {
-            "accuracy": float(confusion.trace() / sum(totals)),
             "examples": sum(totals),
             "class_accuracy": {
                 name: int(right) / total if total else None
@@ -73,7 +75,8 @@ class ImageRun(Run):
         reader, size = self._reader(), self._rows_at_once()
         for start in range(0, len(paths), size):
             some = [Path(path) for path in paths[start : start + size]]
-            images = [self._fitted(result) for result in decoding.read_all(some, reader)]
+            images = list(map(self._fitted, decoding.read_all(some, reader, self._scale)))
+            self._scale.warn_if_flat(_ADVICE_ON_RANGE)
             good = [image for image in images if not isinstance(image, Unreadable)]
             rows = iter(tf.nn.softmax(self._outputs(_floats(good))).numpy() if good else ())
             yield from (image if isinstance(image, Unreadable) else next(rows) for image in images)
@@ -97,32 +100,37 @@ class ImageRun(Run):
                 raise Error(f"{places[0]} holds no images. Give it a folder for each class.")
             images: list[np.ndarray] = []
             labels: list[int] = []
-            for file, pixels in layout.readable(files, self._reader()):
+            for file, pixels in layout.readable(files, self._reader(), self._scale):
                 if file.label not in numbers:
                     raise Error(
                         f"{file.shown} is in the folder {file.label}/, which is no class of this "
                         f"run. Name the folders from: {', '.join(numbers):.500}."
                     )
                 if isinstance(image := self._fitted(pixels), Unreadable):
-                    raise Error(f"Cannot use {file.shown}: {image}. Remove it.")
+                    raise Error(f"Cannot use {file.shown}: {image}. Move it elsewhere.")
                 if len(images) == self._rows_at_once():
                     yield _batch(images, labels)
                     images, labels = [], []
                 images.append(image)
                 labels.append(numbers[file.label])
+            self._scale.warn_if_flat(_ADVICE_ON_RANGE)
             yield _batch(images, labels)
 
-    def _counting(self, batches: Iterable[Any], confusion: np.ndarray) -> Iterator[Any]:
-        """Pass the batches on, adding the model's answers to `confusion`."""
-        for batch in batches:
-            np.add.at(confusion, (np.asarray(batch[1]), self._outputs(batch[0]).argmax(-1)), 1)
-            yield batch
+    def _scores(self, batches: Iterable[Any]) -> tuple[dict[str, float], np.ndarray]:
+        """Return the loss and metrics, and the true and the predicted classes as two rows."""
+        means = Means()
+        results = self._results(batches, means)
+        pairs = np.hstack([(result.y, result.outputs.argmax(-1)) for result in results])
+        return means.result() | {"accuracy": float(np.mean(pairs[0] == pairs[1]))}, pairs
 
-    def _no_counts(self) -> np.ndarray:
-        return np.zeros([self.spec.num_classes] * 2, np.int64)
+    def _confusion(self, pairs: np.ndarray) -> np.ndarray:
+        counts = np.zeros([self.spec.num_classes] * 2, np.int64)
+        np.add.at(counts, tuple(pairs), 1)
+        return counts
 
-    def _outputs(self, images: Any) -> np.ndarray:
-        return np.asarray(self.model.predict_on_batch(images), np.float32)
+    @cached_property
+    def _scale(self) -> Scale:
+        return Scale(self._record.assets.get(RANGE))
 
     def _rows_at_once(self) -> int:
         return self.hparams.batch_size * self.model.distribute_strategy.num_replicas_in_sync
@@ -133,17 +141,21 @@ class ImageRun(Run):
     def _example_batch(self) -> Any:
         return _batch([np.zeros(self.spec.shape, np.uint8)], [0])
 
+    def _dev_scores(self, problem: Any, data_dir: Path) -> dict[str, float]:
+        means, self._dev_pairs = self._scores(self._dev_batches(problem, data_dir, "images"))
+        return means
+
     def _dev_samples(self, problem: Any, data_dir: Path) -> dict[str, Any]:
         if self.spec.num_classes > _MOST_CLASSES_IN_A_REPORT:
             return {}
-        confusion = self._no_counts()
-        for _ in self._counting(self._batches(problem, "eval", data_dir), confusion):
-            pass
+        confusion = self._confusion(self._dev_pairs)
         return {"classes": self.spec.classes, "confusion": confusion.tolist()}
 
     def _serving_function(self) -> Any:
         takes_files = not self._record.assets.get("own_reader")
-        return serving.function(self.model, self.spec.shape, self.spec.classes, takes_files)
+        return serving.function(
+            self.model, self.spec.shape, self.spec.classes, takes_files, self._scale.range
+        )
 
     def _own_problem(self) -> Any:
         problem = super()._own_problem()
@@ -152,7 +164,9 @@ class ImageRun(Run):
 
     @classmethod
     def _hand_down(cls, origin: RunFolder, problem: Any) -> None:
-        problem._given_shape = origin.read_record().typed_spec().shape
+        record = origin.read_record()
+        problem._given_shape = record.typed_spec().shape
+        problem._given_range = record.assets.get(RANGE)
 
     def _start_from(self, origin: RunFolder) -> None:
         record = origin.read_record()

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +23,13 @@ from tfmgpu.errors import Error, unknown_name
 from tfmgpu.log import log
 from tfmgpu.training.folder import Record, RunFolder
 from tfmgpu.training.runs import series_scores
-from tfmgpu.training.runs.base import Run
+from tfmgpu.training.runs.scoring import Means, OutputScoredRun
 
 _SAMPLE_TARGETS, _SAMPLE_ROWS = 4, 500
 _PLAIN_SKILL = 0.7  # Of the naive error. Chance seldom gets below it, however short the series.
 
 
-class SeriesRun(Run):
+class SeriesRun(OutputScoredRun):
     """A run that forecasts."""
 
     def __init__(self, folder: RunFolder, record: Record, model: keras.Model) -> None:
@@ -55,23 +55,10 @@ class SeriesRun(Run):
             from tfmgpu.training.runs import series_plot  # matplotlib is slow to import.
 
             plot = series_plot.check_path(plot)
-        pasts = self._history() if inputs is None else self._load(inputs, reading)
-        x, size = np.stack([self._last_window(past) for past in pasts]), self.hparams.batch_size
-        outputs = [self._forecast(x[first : first + size]) for first in range(0, len(x), size)]
-        forecasts = [
-            pd.DataFrame(
-                self._scaler.decode(values),
-                calendar.following(past.frame.index, self.spec.horizon),
-                self._scaler.target_names,
-            )
-            for past, values in zip(pasts, np.concatenate(outputs), strict=True)
-        ]
+        table, pasts, forecasts = self._forecasts(inputs, reading)
         if plot is not None:
             series_plot.draw(pasts, forecasts, Path(plot))
-        if len(pasts) == 1 and not isinstance(inputs, list | tuple):
-            return forecasts[0]
-        names = ["series", forecasts[0].index.name]
-        return pd.concat(forecasts, keys=[past.name for past in pasts], names=names)
+        return table
 
     def evaluate(self, test: Any = None, **reading: Any) -> dict[str, Any]:
         """Return `loss`, `mse`, `mae`, the naive forecast's `baseline_mse`, and a `verdict`.
@@ -90,9 +77,32 @@ class SeriesRun(Run):
             self._warn_of_known_rows([series for series, _ in parts])
             windows = cut_windows(self._scaler, parts, self.spec.window, self.spec.horizon, "test")
             batches = self._batches_of(windows)
-        scores = {**self._weighted_means(batches), **self._scores(batches)}
+        means, errors = self._scores(batches)
+        scores = means | errors
         units = "standardized" if self._record.assets["standardized_scores"] else "original"
         return scores | {"units": units, "verdict": series_scores.verdict(scores)}
+
+    def _forecasts(
+        self, inputs: Any, reading: dict[str, Any]
+    ) -> tuple[pd.DataFrame, list[Series], list[pd.DataFrame]]:
+        """Return what `predict` does, and for a plot each series and its own forecast."""
+        pasts = self._history() if inputs is None else self._load(inputs, reading)
+        x, size = np.stack([self._last_window(past) for past in pasts]), self.hparams.batch_size
+        outputs = [self._forecast(x[first : first + size]) for first in range(0, len(x), size)]
+        futures = self._futures(pasts, is_history=inputs is None)
+        forecasts = [
+            pd.DataFrame(
+                self._scaler.decode(values),
+                dates,
+                self._scaler.target_names,
+            )
+            for dates, values in zip(futures, np.concatenate(outputs), strict=True)
+        ]
+        if len(pasts) == 1 and not isinstance(inputs, list | tuple):
+            return forecasts[0], pasts, forecasts
+        names = ["series", forecasts[0].index.name]
+        table = pd.concat(forecasts, keys=[past.name for past in pasts], names=names)
+        return table, pasts, forecasts
 
     def _example_batch(self) -> Any:
         y = tf.ones([2, self.spec.horizon, self.spec.num_targets])
@@ -110,8 +120,7 @@ class SeriesRun(Run):
         return serve
 
     def _dev_scores(self, problem: TimeSeriesProblem, data_dir: Path) -> dict[str, float]:
-        batches = self._batches(problem, "eval", data_dir)
-        means, scores = self._weighted_means(batches), self._scores(batches)
+        means, scores = self._scores(self._dev_batches(problem, data_dir, "windows"))
         verdict = {"beats_baseline": int(scores["beats_baseline"])}
         return means | {name: scores[name] for name in ("mse", "mae", "baseline_mse")} | verdict
 
@@ -150,10 +159,23 @@ class SeriesRun(Run):
         problem._inherit(record.spec, record.assets["scaler"])
 
     def _history(self) -> list[Series]:
+        return list(map(sources.from_json, self._stored_history()))
+
+    def _stored_history(self) -> list[dict[str, Any]]:
         path = self._folder.path / HISTORY
         if not path.is_file():
             raise Error(f"{path} is missing. Name the series to continue, as --decode_from_file.")
-        return list(map(sources.from_json, files.read_json(path, HISTORY_VERSION)["series"]))
+        return files.read_json(path, HISTORY_VERSION)["series"]
+
+    def _futures(self, pasts: list[Series], is_history: bool) -> list[pd.Index]:
+        """Return each forecast's dates. The history has its own, found from the whole series."""
+        stored = self._stored_history() if is_history else [{}] * len(pasts)
+        return [
+            sources.dates_from_json(entry["following"], entry["time_zone"]).rename("date")
+            if "following" in entry
+            else calendar.following(past.frame.index, self.spec.horizon, past.name)
+            for past, entry in zip(pasts, stored, strict=True)
+        ]
 
     def _warn_of_known_rows(self, tests: list[Series]) -> None:
         """Notice a fresh download of the whole history, which is mostly the training data."""
@@ -209,17 +231,15 @@ class SeriesRun(Run):
         return windows.batches(numbers)
 
     def _forecast(self, x: Any) -> np.ndarray:
-        return np.asarray(self.model.predict_on_batch(x), np.float64)
+        return self._outputs(x).astype(np.float64)
 
-    def _results(self, batches: tf.data.Dataset) -> Iterator[tuple[np.ndarray, ...]]:
-        for x, y, weights in batches:
-            yield x.numpy(), y.numpy(), weights.numpy(), self._forecast(x)
-
-    def _scores(self, batches: tf.data.Dataset) -> dict[str, Any]:
-        scales = self._scaler.target_scales
+    def _scores(self, batches: Iterable[Any]) -> tuple[dict[str, float], dict[str, Any]]:
+        """Return the loss and the model's own metrics, and the errors of the forecasts."""
+        scales, means = self._scaler.target_scales, Means()
         units = np.ones_like(scales) if self._record.assets["standardized_scores"] else scales
-        results, names = self._results(batches), self._scaler.target_names
-        return series_scores.score(results, names, units, self.spec.horizon)
+        results, names = self._results(batches, means), self._scaler.target_names
+        errors = series_scores.score(results, names, units, self.spec.horizon)
+        return means.result(), errors
 
 
 RUN = SeriesRun

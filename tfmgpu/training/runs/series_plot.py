@@ -55,10 +55,15 @@ def draw(pasts: Sequence[Series], forecasts: Sequence[pd.DataFrame], path: Path)
         figure.legend(
             handles=figure.axes[0].lines, loc="outside lower center", ncols=3, frameon=False
         )
-        with files.explaining_os_errors():
-            files.make_folder(path.parent)
+        files.make_folder(path.parent)
+        try:
             with files.replacing(path) as temporary:
                 figure.savefig(temporary, metadata={"Title": _SIGNATURE})
+        except OSError as error:
+            raise Error(
+                f"Cannot write the plot {path}: {error.strerror or error}. Name another place for "
+                "it with --plot."
+            ) from error
 
 
 def _draw_panel(axes: Axes, source: str, past: pd.Series, forecast: pd.Series) -> None:
