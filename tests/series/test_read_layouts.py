@@ -258,6 +258,13 @@ def test_times_in_digits_need_no_header(read):
         read("20240115,000001,5\n20240115,000002,6\n20240116,000004,7\n")
 
 
+def test_a_time_that_may_be_a_spreadsheets_days_gets_a_notice(read, caplog):
+    content = "time,x\n45363.5,1\n45363.75,2\n"
+    assert read(content)["time"].tolist() == [45363.5, 45363.75]
+    assert "--date_column=time" in caplog.text
+    assert read(content, date_column="time").index[1] == pd.Timestamp("2024-03-12 18:00")
+
+
 def test_digits_may_be_grouped_as_in_india(read):
     volumes = ["73,80,500", "116,88,800", "1,16,88,800.5", "7,44,300", "44,300"]
     frame = read("Volume;x\n" + "".join(f"{volume};1\n" for volume in volumes))

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tfmgpu.data.series.table import dates, spelling
-from tfmgpu.data.series.table.cells import Column, distinct
+from tfmgpu.data.series.table.cells import Column, distinct, option
 from tfmgpu.data.series.table.days import in_order
 from tfmgpu.data.series.table.parts import (
     calendar_parts,
@@ -129,6 +129,7 @@ def _found(columns: list[Column], date_format: str | None) -> dict[str, Column]:
     if date_format:
         log.warning(f"No column of {columns[0].source} has dates, so rows keep the file's order.")
     _mention_falling_time(full)
+    _mention_serials(full)
     return {}
 
 
@@ -215,3 +216,14 @@ def _mention_falling_time(columns: list[Column]) -> None:
                     f"{column.source} has no dates, so its first row is taken as the oldest, "
                     f"though {column.name!r} falls. If it is the newest, reverse the rows."
                 )
+
+
+def _mention_serials(columns: list[Column]) -> None:
+    """45363.5 under "time" may be a spreadsheet's day, and as well a count of seconds."""
+    for column in columns:
+        is_time = is_called(column.name, *_PERIODS) and column.mostly(Kind.NUMBER)
+        if is_time and column.all_match(r"[3-5]\d{4}([.,]\d+)?") and dates.are_serials(column):
+            log.warning(
+                f"{column.has(column.filled.argmax())}, which is read as a number. If it counts "
+                f"days as spreadsheets do, give {option('date_column', column.name)}."
+            )
