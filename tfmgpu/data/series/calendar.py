@@ -74,9 +74,8 @@ def continuation(dates: pd.Index, count: int) -> tuple[pd.Index, bool]:
         return future, steady.fit >= _GOOD_FIT
     next_days, fit = patterns.next_days(days, count)
     later: list[np.datetime64] = []
-    for times in patterns.moments_of(
-        next_days if once_a_day else np.r_[days[-1], next_days], hours
-    ):
+    open_days = next_days if once_a_day else np.append(days[-1], next_days)
+    for times in patterns.moments_of(open_days, hours):
         later.extend(times[times > moments[-1]][: count - len(later)])
         if len(later) == count:
             break

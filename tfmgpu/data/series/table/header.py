@@ -70,7 +70,10 @@ def find(grid: Grid, above: np.ndarray, used: np.ndarray, date_position: int | N
         """Whether a row is a comment that does not have a cell for each column."""
         extra = len(written[row]) - (positions[-1] + 1)
         is_comment = grid.separator is not None and grid.row(row)[0].startswith("#")
-        return is_comment and (extra != 0 if grid.separator == " " else extra < 0)
+        if grid.separator == " ":
+            return is_comment and extra != 0
+        # Under names that are too few, rows have a separator too many.
+        return is_comment and extra < 0 and any(cell.count(" ") > 1 for cell in written[row])
 
     candidates = [row for row in block if is_header(row) and not _is_rule(block[row])]
     if not candidates:

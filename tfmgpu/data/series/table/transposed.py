@@ -49,6 +49,7 @@ def refuse_dates_across(columns: list[Column]) -> None:
 def _periods(labels: list[str]) -> list[str]:
     """Return the labels that name periods, if most do and they are different ones, in order."""
     dates = [label for label in labels if spelling.kind(re.sub(r"\d", "9", label)) == Kind.DATE]
+    dates += [label for label in labels if label.lower() in spelling.MONTHS]
     if 2 * len(set(dates)) > max(len(labels), 2):
         return dates
     matches = [match for label in labels if (match := _PERIOD.fullmatch(label))]
