@@ -3,9 +3,16 @@
 import difflib
 from collections.abc import Iterable
 
+from tfmgpu.terminal import printable
+
 
 class Error(Exception):
     """A mistake that the user can mend. The message names the cause and the fix."""
+
+    def __str__(self) -> str:
+        # A KeyError would put the message in quotes.
+        message = Exception.__str__(self) if isinstance(self, KeyError) else super().__str__()
+        return printable(message)
 
 
 def unknown_name(kind: str, name: object, choices: Iterable[str]) -> Error:

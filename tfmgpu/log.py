@@ -5,6 +5,8 @@ import logging
 import sys
 from collections.abc import Iterator
 
+from tfmgpu.terminal import printable
+
 
 class _DefaultHandler(logging.Handler):
     """Prints notices, unless the program has set up logging of its own."""
@@ -12,11 +14,19 @@ class _DefaultHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up for each record: progress bars and notebooks replace sys.stderr.
         if not (log.propagate and logging.getLogger().handlers):
-            print(self.format(record), file=sys.stderr, flush=True)
+            # Ctrl-C ends the `tee` that reads the notices too, and the run must still be saved.
+            with contextlib.suppress(OSError):
+                print(self.format(record), file=sys.stderr, flush=True)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
 
 
 log = logging.getLogger("tfmgpu")
 log.setLevel(logging.INFO)
+log.addFilter(_make_printable)
 log.addHandler(_DefaultHandler())
 
 

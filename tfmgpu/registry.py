@@ -20,8 +20,6 @@ from tfmgpu.log import log
 class RegistryError(Error, KeyError):
     """An unknown or duplicate name. It is a KeyError too, as in tensor2tensor."""
 
-    __str__ = Exception.__str__  # KeyError would put the message in quotes.
-
 
 class SuffixError(Error, ValueError):
     """A misused `_rev` or `_copy`. It is a ValueError too, as in tensor2tensor."""

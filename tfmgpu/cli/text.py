@@ -1,16 +1,11 @@
 """The commands' results as lines of text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
+from tfmgpu.terminal import table
+
 Result = dict[str, Any]
-
-
-def table(rows: Sequence[Sequence[object]], indent: str = "") -> Iterator[str]:
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (str(cell).ljust(width) for cell, width in zip(row, widths, strict=True))
-        yield (indent + "  ".join(cells)).rstrip()
 
 
 def training(result: Result) -> Iterator[str]:
@@ -37,7 +32,7 @@ def splits(result: Result) -> Iterator[str]:
 
 
 def scores(result: Result) -> Iterator[str]:
-    return table([(k, f"{v:.4g}" if isinstance(v, float) else v) for k, v in result.items()])
+    yield from table([(k, f"{v:.4g}" if isinstance(v, float) else v) for k, v in result.items()])
 
 
 def names(summaries: dict[str, dict[str, str]]) -> Iterator[str]:
@@ -47,7 +42,8 @@ def names(summaries: dict[str, dict[str, str]]) -> Iterator[str]:
 
 
 def hparams(result: Result) -> Iterator[str]:
-    return table([(f"{n}={v}", result["descriptions"][n]) for n, v in result["hparams"].items()])
+    descriptions = result["descriptions"]
+    yield from table((f"{n}={v}", descriptions[n]) for n, v in result["hparams"].items())
 
 
 def hardware(result: Result) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tfmgpu.devices.memory import format_bytes
 from tfmgpu.distribute.frequency import choose_frequency
+from tfmgpu.terminal import table
 from tfmgpu.training.bottleneck import REMEDIES, StepTime
 
 _COUNTS = (1, 2, 4, 8)
@@ -136,32 +137,35 @@ class Diagnosis:
         return self.batch * len(self.step_seconds) / self.workers / max(self.input_seconds, 1e-9)
 
     def _measured(self) -> Iterator[str]:
-        yield f"Measured, with {self.batch:,.0f} {self.unit} a device:"
-        yield _row("input for one step", self.input_seconds)
-        for device, seconds in self.step_seconds.items():
-            yield _row(f"a step on {device}", seconds)
+        times = {"input for one step": self.input_seconds}
+        times |= {f"a step on {device}": seconds for device, seconds in self.step_seconds.items()}
         if self.exchange_seconds is not None:
             size = format_bytes(self.gradient_bytes)
-            yield _row(f"exchanging {size} of gradients", self.exchange_seconds)
+            times[f"exchanging {size} of gradients"] = self.exchange_seconds
+        yield f"Measured, with {self.batch:,.0f} {self.unit} a device:"
+        yield from table(((label, _ms(time)) for label, time in times.items()), "  ", right=[1])
 
     def _breakdown(self) -> Iterator[str]:
         step = self.step_time()
+        times = {words: getattr(step, part) for part, words in _PARTS.items()}
+        rows = [(words, _ms(time), f"{time / step.total:.0%}") for words, time in times.items()]
         yield f"So one step, {self.strategy}, should go into:"
-        for part, words in _PARTS.items():
-            yield f"{_row(words, getattr(step, part))} {getattr(step, part) / step.total:5.0%}"
+        yield from table(rows, "  ", right=[1, 2])
 
     def _predicted(self) -> Iterator[str]:
         predictions, replicas = self.predictions(), len(self.step_seconds)
         yield "Predicted speed-up, with devices and links like these, and the same batch on each:"
-        yield f"  {'devices':<14}" + "".join(f"{count:>7}" for count in predictions["mirrored"])
         notes = {
             "mirrored": "",
             "periodic": f"with --averaging_frequency={self.frequency(max(replicas, 2))}",
             "layer_split": f"at best, with --micro_batches={_MICRO_BATCHES}",
         }
-        for strategy, counts in predictions.items():
-            figures = "".join(f"{one['speedup']:>6.2f}x" for one in counts.values())
-            yield f"  {strategy:<14}{figures}   {notes[strategy]}".rstrip()
+        header = ["devices", *predictions["mirrored"]]
+        rows = [
+            [strategy, *(f"{one['speedup']:.2f}x" for one in counts.values()), notes[strategy]]
+            for strategy, counts in predictions.items()
+        ]
+        yield from table([header, *rows], "  ", right=range(1, len(header)))
         speed = replicas * self.batch / self.step_time().total
         yield f"Predicted for this job: {speed:,.0f} {self.unit}/s."
 
@@ -171,5 +175,5 @@ class Diagnosis:
         yield from (f"Note: {finding}" for finding in self.findings)
 
 
-def _row(label: str, seconds: float) -> str:
-    return f"  {label:<38}{seconds * 1e3:>10,.1f} ms"
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:,.1f} ms"

@@ -1,0 +1,37 @@
+"""Text that is safe to show on a terminal, and tables of it."""
+
+import io
+import re
+from collections.abc import Container, Iterable
+
+# Control characters but for tab and newline; the characters that reverse the text after them;
+# and the surrogates that stand for the bytes of a file name that is not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CELL_BREAKS = re.compile(r"[\t\n\u2028\u2029]")
+_NEVER_WRAPPED = 1 << 20
+
+
+def printable(text: str) -> str:
+    """Return `text` with whatever a terminal would act on written as an escape, such as \\x1b."""
+    return _UNPRINTABLE.sub(_escape, text)
+
+
+def table(
+    rows: Iterable[Iterable[object]], indent: str = "", right: Container[int] = ()
+) -> list[str]:
+    """Return the lines of a plain table. The columns whose numbers are in `right` align right."""
+    from rich.console import Console  # Not every program that imports tfmgpu shows a table.
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table.grid(padding=(0, 2))
+    for row in rows:
+        grid.add_row(*(Text(_CELL_BREAKS.sub(_escape, printable(str(cell)))) for cell in row))
+    for number, column in enumerate(grid.columns):
+        column.justify = "right" if number in right else "left"
+    lines = Console(file=io.StringIO(), width=_NEVER_WRAPPED).render_lines(grid, pad=False)
+    return [(indent + "".join(segment.text for segment in line)).rstrip() for line in lines]
+
+
+def _escape(match: re.Match[str]) -> str:
+    return ascii(match[0])[1:-1]
