@@ -3,14 +3,18 @@
 import errno
 import json
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from tfmgpu.errors import Error
 
 PathLike = str | os.PathLike[str]
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS)
+_MOST_LINKS = 40  # As many as Linux follows.
 
 
 @contextmanager
@@ -20,36 +24,78 @@ def replacing(path: PathLike) -> Iterator[Path]:
     # The name keeps its ending, because Keras and NumPy choose formats by it.
     temporary = path.with_name(f".tmp-{os.getpid()}-{path.name}")
     try:
-        yield temporary
-        with temporary.open("rb") as written:
-            os.fsync(written.fileno())
-        temporary.replace(path)
+        with naming_full_disk(path):
+            yield temporary
+            with temporary.open("rb") as written:
+                os.fsync(written.fileno())
+            temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
 
 
+@contextmanager
+def marker_in(folder: Path) -> Iterator[Path]:
+    """Yield an empty file that lasts for the block, with a name that no other has ever had."""
+    marker = folder / f".tmp-{os.getpid()}-{uuid.uuid4().hex}"
+    marker.touch()
+    try:
+        yield marker
+    finally:
+        marker.unlink()
+
+
 def remove_unfinished(folder: Path) -> None:
-    """Delete what `replacing` left in a process that was killed. The caller holds a lock."""
+    """Delete the temporary files of a process that was killed. The caller holds a lock."""
     for file in folder.glob(".tmp-[0-9]*-*"):
         if file.is_file():
             file.unlink()
 
 
 @contextmanager
-def explaining_os_errors() -> Iterator[None]:
-    """Turn a full disk or a forbidden folder into an error that says what to do."""
+def naming_full_disk(place: PathLike) -> Iterator[None]:
+    """Raise an OSError that names `place` if the block finds no room there.
+
+    A failed write names no file, and libraries such as TensorFlow raise errors of their own
+    that only quote the system's words.
+    """
     try:
         yield
+    except Exception as error:
+        code = next((code for code in NO_ROOM if os.strerror(code) in str(error)), None)
+        if code is None or isinstance(error, Error) or getattr(error, "filename", None):
+            raise
+        raise OSError(code, os.strerror(code), os.fspath(place)) from error
+
+
+@contextmanager
+def explaining_os_errors(place: PathLike = "the disk") -> Iterator[None]:
+    """Turn a full disk or a forbidden folder into an error that says what to do.
+
+    It names `place`, unless the system has named a file.
+    """
+    try:
+        with naming_full_disk(place):
+            yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in NO_ROOM:
             fix = "What was saved before is whole. Make room and run the command again."
-        elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        elif error.errno in _FORBIDDEN:
             fix = "Change its permissions, or choose another place."
         else:
             raise
-        raise Error(
-            f"Cannot use {error.filename or 'the disk'}: {error.strerror}. {fix}"
-        ) from error
+        raise Error(f"Cannot use {error.filename or place}: {error.strerror}. {fix}") from error
+
+
+def descriptor_named(path: PathLike) -> int | None:
+    """Return the open file descriptor that a name such as /dev/stdout or /dev/fd/3 stands for."""
+    link, descriptors = Path(path).expanduser().absolute(), Path("/dev/fd").resolve()
+    for _ in range(_MOST_LINKS):
+        if not link.is_symlink():
+            break
+        if link.parent.resolve() == descriptors:
+            return int(link.name)
+        link = link.parent / link.readlink()
+    return None
 
 
 def make_folder(path: PathLike) -> Path:
@@ -68,20 +114,48 @@ def write_json(path: PathLike, content: dict[str, Any], format_version: int) -> 
     """Write a JSON object that carries its format version."""
     text = json.dumps({"format_version": format_version, **content}, indent=2, ensure_ascii=False)
     with replacing(path) as temporary:
-        temporary.write_text(text + "\n", encoding="utf-8")
+        # A file name that is not UTF-8 has surrogates, which become JSON's own escapes.
+        temporary.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
 
 
 def read_json(path: PathLike, format_version: int) -> dict[str, Any]:
     """Read what `write_json` wrote, refusing a format newer than `format_version`."""
     try:
-        content = json.loads(Path(path).read_text(encoding="utf-8-sig"))
+        content = parse_json(Path(path).read_text(encoding="utf-8-sig"), str(path))
         found = int(content.pop("format_version"))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Error(
             f"{path} is damaged or was not written by tfmgpu. Restore it, or use another folder."
         ) from error
     check_format(path, found, format_version)
     return content
+
+
+def parse_json(text: str, place: str) -> Any:
+    """Parse JSON that we wrote. Asking any of its objects for a missing key blames `place`."""
+
+    def located(members: dict[str, Any]) -> _StoredObject:
+        stored = _StoredObject(members)
+        stored.place = place
+        return stored
+
+    return json.loads(text, object_hook=located)
+
+
+def damaged(place: PathLike, reason: str) -> Error:
+    """Return the error for a file of ours whose content is wrong."""
+    return _Damaged(f"{place} is damaged: {reason}. Correct it, or restore it.")
+
+
+class _Damaged(Error, KeyError):
+    """Wrong content. It is a KeyError too, so that stored objects still act as dicts."""
+
+
+class _StoredObject(dict[str, Any]):
+    place = "A stored file"
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise damaged(self.place, f"the key {key!r} is missing")
 
 
 def check_format(path: PathLike, found: int, newest_known: int) -> None:

@@ -30,15 +30,27 @@ def exit_status(program: str, work: Callable[[], int | None]) -> int:
     """Do a command's work, and turn the ways in which it can end into a status."""
     try:
         with explaining_os_errors():
-            return work() or 0
+            status = work() or 0
+        with explaining_os_errors("standard output"):
+            sys.stdout.flush()
+        return status
     except Error as error:
         log.error("%s: %s", program, error)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:  # As with `| head`. Python would complain again on flushing.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As with `| head`.
         return 128 + signal.SIGPIPE
+    finally:
+        _flush_or_drop_output()
     return 2
+
+
+def _flush_or_drop_output() -> None:
+    """Keep Python from failing again at exit, on output that a closed pipe or full disk refused."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _run(words: list[str]) -> int | None:

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tfmgpu.cluster import find_cluster
+from tfmgpu.files import explaining_os_errors
 from tfmgpu.log import log
+from tfmgpu.terminal import printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +44,9 @@ class Output:
 
     def show(self, result: dict[str, Any], as_text: Callable[[Any], Iterable[str]]) -> None:
         """Print a command's result on standard output."""
-        print(json.dumps(result) if self.json else "\n".join(as_text(result)))
+        text = json.dumps(result) if self.json else printable("\n".join(as_text(result)))
+        with explaining_os_errors("standard output"):
+            print(text, flush=True)
 
     def show_once(self, result: dict[str, Any], as_text: Callable[[Any], Iterable[str]]) -> None:
         """Print a result that all workers of a cluster have, on the chief alone."""

@@ -73,15 +73,27 @@ def output_stream(path: str | None, input_path: str | None) -> Iterator[TextIO]:
     if path is None or path == "-":
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")
-        yield sys.stdout
+        with files.explaining_os_errors("standard output"):
+            yield sys.stdout
+            sys.stdout.flush()
         return
     target = Path(path).expanduser()
     if target.is_dir():
         raise Error(f"--decode_to_file={path} is a folder. Name a file.")
-    if input_path and target.resolve() == Path(input_path).expanduser().resolve():
+    source = Path(input_path).expanduser().resolve() if input_path else None
+    if target.resolve() == source and not target.is_char_device():
         raise Error(f"--decode_to_file would overwrite the input, {path}. Name another file.")
-    with files.explaining_os_errors(), contextlib.ExitStack() as stack:
-        if target.is_file() or not target.exists():  # Devices and pipes cannot be replaced.
+    with files.explaining_os_errors(target), contextlib.ExitStack() as stack:
+        destination: Path | int = target
+        if (descriptor := files.descriptor_named(target)) is not None:
+            destination = os.dup(descriptor)  # Opening it again would undo the shell's `>>`.
+        elif is_replaceable(target):
             files.make_folder(target.parent)
-            target = stack.enter_context(files.replacing(target.resolve()))
-        yield stack.enter_context(target.open("w", encoding="utf-8"))
+            destination = stack.enter_context(files.replacing(target.resolve()))
+        yield stack.enter_context(open(destination, "w", encoding="utf-8"))  # noqa: PTH123
+
+
+def is_replaceable(path: files.PathLike) -> bool:
+    """Say whether `path` names a plain file, or none yet: no device, pipe or open descriptor."""
+    path = Path(path).expanduser()
+    return files.descriptor_named(path) is None and (path.is_file() or not path.exists())

@@ -3,7 +3,6 @@
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from tfmgpu.cli import commands, streams
@@ -121,7 +120,7 @@ def _decode_split(flags: Flags, settings: Settings) -> None:
     sources, references = ([" ".join(pair[n].splitlines()) for pair in pairs] for n in (0, 1))
     lines = list(_translate(run, [sources], settings))
     _write(flags.decode_to_file, lines)
-    if flags.decode_to_file and Path(flags.decode_to_file).expanduser().is_file():
+    if flags.decode_to_file not in (None, "-") and streams.is_replaceable(flags.decode_to_file):
         stem = _stem(flags.decode_to_file, flags, run, settings)
         for ending, content in {"decodes": lines, "inputs": sources, "targets": references}.items():
             _write(f"{stem}.{ending}", content)

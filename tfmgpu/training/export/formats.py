@@ -55,7 +55,7 @@ def export(
     run = load_on_host(output_dir, checkpoint, usr_dir)
     # Staged inside the folder, which may be a mount point and so cannot be renamed.
     with (
-        files.explaining_os_errors(),
+        files.explaining_os_errors(target),
         _made_unless_it_fails(target),
         tempfile.TemporaryDirectory(dir=target, prefix=_STAGING) as scratch,
         tf.device("CPU:0"),
