@@ -1,5 +1,6 @@
 """Translating sentences with a model, on all of its devices."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -118,11 +119,17 @@ class _OnDevices:
         # A search's small operations leave cores idle, which a second batch can use. On a GPU it
         # would double the memory, and several devices have a batch each already.
         self._batches_at_once = 2 if len(devices) == 1 and "CPU" in devices[0].upper() else 1
+        self._executor = _executor_for(model)
+
+        @tf.autograph.experimental.do_not_convert
+        def on_replica(*ids: tf.Tensor) -> Any:
+            with self._executor():  # It decides how loops are traced, and is set for each thread.
+                return function(*ids)
 
         def run(*shares: list[tf.Tensor]) -> Any:
             each = iter(shares)
             ids = strategy.experimental_distribute_values_from_function(lambda _: next(each))
-            outputs = strategy.run(tf.autograph.experimental.do_not_convert(function), tuple(ids))
+            outputs = strategy.run(on_replica, tuple(ids))
             return strategy.experimental_local_results(outputs)
 
         signature = [[tf.TensorSpec([None, None], tf.int32)] * sides] * self._devices
@@ -143,7 +150,8 @@ class _OnDevices:
                 for share in shares
             )
             try:
-                results = traced(*arrays)
+                with self._executor():
+                    results = traced(*arrays)
             except tf.errors.ResourceExhaustedError as error:
                 raise Error(
                     f"Out of memory with {len(shares[0])} sentences of up to "
@@ -168,6 +176,20 @@ class _OnDevices:
             size = max(1, int(batch_size * shrink)) * self._devices
             yield order[start : start + size]
             start += size
+
+
+def _executor_for(model: keras.Model) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """On one CPU device, have a batch's operations started by the thread that asks for it.
+
+    oneDNN generates code for every shape, of which a search has thousands, and TensorFlow keeps
+    about 300 MB of it in each thread that starts operations. By default that is one a core.
+    The other executor refuses several devices, and some control flow that a user's model may have.
+    """
+    first, *others = getattr(model.distribute_strategy, "devices", [""])
+    is_alone = first.endswith("CPU:0") and not (others or tf.config.list_logical_devices("GPU"))
+    if is_alone and type(model).__module__.startswith("tfmgpu."):
+        return lambda: tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
+    return contextlib.nullcontext
 
 
 def _padded(sentences: list[list[int]]) -> np.ndarray:
