@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from markupsafe import Markup
 
 _METADATA = ("Creator", "Date", "Format", "Type")  # They would name outside addresses.
+_LEFT_INCHES, _SIDES_INCHES = 0.8, 1.0  # The margin for the y axis's labels, and both margins.
 
 
 class Curve(NamedTuple):
@@ -20,11 +22,11 @@ class Curve(NamedTuple):
 
 def line_chart(
     title: str, x_label: str, curves: Sequence[Curve], width: float = 5.6, from_zero: bool = False
-) -> str:
+) -> Markup:
     """Return an `<svg>` of the curves that have points, or "" if none has."""
     curves = [curve for curve in curves if len(curve.x)]
     if not curves:
-        return ""
+        return Markup()
     import matplotlib  # It takes a second, which a cluster's other workers need not spend.
     from matplotlib import dates, figure, ticker
 
@@ -32,8 +34,10 @@ def line_chart(
     settings: Any = {"svg.fonttype": "none", "text.parse_math": False, "text.usetex": False}
     with matplotlib.rc_context(settings | {"font.size": 10}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
-        chart = figure.Figure(figsize=(width, 3.2), layout="constrained")
-        axes = chart.subplots()
+        # Fixed margins, as an automatic layout would draw each chart three times.
+        chart = figure.Figure(figsize=(width, 3.2))
+        axes = chart.add_axes((_LEFT_INCHES / width, 0.15, 1 - _SIDES_INCHES / width, 0.72))
+        axes.locator_params(axis="y", nbins=5)
         handles = [
             axes.plot(
                 curve.x,
@@ -48,11 +52,12 @@ def line_chart(
             locator = axes.xaxis.get_major_locator()
             axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
         else:
+            axes.locator_params(axis="x", nbins=5)
             axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
         if from_zero:
             axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-        axes.set_title(_printable(title), loc="left", fontweight="bold")
-        axes.set_xlabel(x_label)
+        chart.text(_LEFT_INCHES / width, 0.94, _printable(title), size="large", weight="bold")
+        chart.text(0.5, 0.015, x_label, horizontalalignment="center")
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
         if len(curves) > 1:
@@ -60,7 +65,7 @@ def line_chart(
         drawing = io.StringIO()
         chart.savefig(drawing, format="svg", metadata=dict.fromkeys(_METADATA))
     svg = drawing.getvalue()
-    return re.sub(r' xmlns(:\w+)?="[^"]*"', "", svg[svg.index("<svg") :], count=2)
+    return Markup(re.sub(r' xmlns(:\w+)?="[^"]*"', "", svg[svg.index("<svg") :], count=2))
 
 
 def _printable(text: str) -> str:

@@ -1,12 +1,12 @@
 """One HTML page on a run, or comparing several, from the runs' files alone."""
 
-import html
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import numpy as np
 
 from tfmgpu import files
@@ -19,17 +19,6 @@ from tfmgpu.training.metrics import read_metrics
 
 _SCORES = {"bleu": "BLEU", "accuracy": "accuracy", "mae": "MAE"}
 _LARGEST_MATRIX = 40  # With more classes, the commonest mistakes are listed instead.
-_STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2127; max-width: 72rem;
-       margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
-h1 { font-size: 1.6rem } h2 { font-size: 1.15rem; margin: 2rem 0 .5rem }
-svg { max-width: 100%; height: auto; margin: 0 1rem .5rem 0 }
-svg text { font-family: system-ui, sans-serif !important }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { text-align: left; padding: .25rem .8rem; border-bottom: 1px solid #dde1e6;
-         vertical-align: top; unicode-bidi: plaintext; white-space: pre-wrap }
-.matrix td { text-align: right }
-"""
 
 
 class _Logged:
@@ -71,32 +60,31 @@ def report(*output_dirs: files.PathLike, to_file: files.PathLike | None = None) 
     target = Path(to_file).expanduser().absolute() if to_file else folders[0].report_file
     if target.suffix.lower() not in (".html", ".htm") or target.is_dir():
         raise Error(f"--to_file must name a file that ends in .html, got {target}.")
-    page = "\n".join(_page(runs))
+    page = _page(runs)
     files.make_folder(target.parent)
     with files.explaining_os_errors(), files.replacing(target) as temporary:
         temporary.write_text(page, encoding="utf-8", errors="replace")
     return target
 
 
-def _page(runs: list[_Logged]) -> Iterator[str]:
-    title = _text(" and ".join(run.name for run in runs))
-    yield '<!DOCTYPE html><html lang="en"><meta charset="utf-8">'
-    yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
-    policy = "default-src 'none'; style-src 'unsafe-inline'"
-    yield f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
-    yield f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>"
-    yield _side_by_side(runs, [_outcome(run) for run in runs])
-    if len({run.record.data_id for run in runs}) > 1:
-        yield "<p>These runs have different data, so their losses may not be comparable.</p>"
-    yield "<h2>Curves</h2>"
-    yield from _curves(runs[0]) if len(runs) == 1 else _compared_curves(runs)
-    for run in runs:
-        yield from _samples(run, f" of {run.name}" * (len(runs) > 1))
-    yield "<h2>Devices and memory</h2>"
-    yield _side_by_side(runs, [_hardware(run) for run in runs])
-    yield "<h2>Settings</h2>"
-    yield _side_by_side(runs, [_settings(run) for run in runs])
-    yield "</html>"
+def _page(runs: list[_Logged]) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: ", ".join(map(str, value)) if isinstance(value, list) else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return templates.get_template("report.html.jinja").render(
+        names=[run.name for run in runs],
+        outcomes=[_outcome(run) for run in runs],
+        data_differs=len({run.record.data_id for run in runs}) > 1,
+        curves=_curves(runs[0]) if len(runs) == 1 else _compared_curves(runs),
+        samples={run.name: _samples(run.samples) for run in runs if run.samples},
+        hardware=[_hardware(run) for run in runs],
+        settings=[_settings(run) for run in runs],
+    )
 
 
 def _outcome(run: _Logged) -> dict[str, Any]:
@@ -147,24 +135,26 @@ def _compared_curves(runs: list[_Logged]) -> Iterator[str]:
     )
 
 
-def _samples(run: _Logged, whose: str) -> Iterator[str]:
-    def heading(what: str) -> str:
-        return f"<h2>{what}{_text(whose)}, on dev data at step {_text(run.samples['step'])}</h2>"
+def _samples(samples: dict[str, Any]) -> dict[str, Any]:
+    """Return what the template shows of a run's samples.json."""
+    pairs = samples.get("translations", [])
+    counts = np.array(samples.get("confusion", []), np.int64)
+    classes = samples["classes"] if counts.size else []
+    is_large = len(classes) > _LARGEST_MATRIX
+    return {
+        "step": samples["step"],
+        "translations": [(one["source"], one["output"], one["reference"]) for one in pairs],
+        "forecasts": [_forecast_chart(one) for one in samples.get("forecasts", [])],
+        "classes": classes,
+        "matrix": None if is_large else counts.tolist(),
+        "mistakes": _commonest_mistakes(classes, counts) if is_large else None,
+    }
 
-    if translations := run.samples.get("translations"):
-        yield heading("Translations")
-        columns = ("source", "output", "reference")
-        rows = [[one[column] for column in columns] for one in translations]
-        yield _table([column.capitalize() for column in columns], rows)
-    if forecasts := run.samples.get("forecasts"):
-        yield heading("The forecast against the truth")
-        for one in forecasts:
-            x = _times(one["x"])
-            curves = [Curve("truth", x, one["truth"], 7), Curve("forecast", x, one["forecast"], 1)]
-            yield line_chart(str(one["target"]), "", curves, width=11.4)
-    if confusion := run.samples.get("confusion"):
-        yield heading("Confusion")
-        yield _confusion(run.samples["classes"], np.array(confusion, np.int64))
+
+def _forecast_chart(sample: dict[str, Any]) -> str:
+    x = _times(sample["x"])
+    curves = [Curve("truth", x, sample["truth"], 7), Curve("forecast", x, sample["forecast"], 1)]
+    return line_chart(str(sample["target"]), "", curves, width=11.4)
 
 
 def _times(values: list[Any]) -> Any:
@@ -173,23 +163,11 @@ def _times(values: list[Any]) -> Any:
     return np.array([value[:19] for value in values], "datetime64[s]")  # In local time.
 
 
-def _confusion(classes: list[str], counts: np.ndarray) -> str:
-    if len(classes) > _LARGEST_MATRIX:
-        wrong = counts - np.diag(np.diag(counts))
-        worst = np.unravel_index(np.argsort(-wrong, axis=None)[:_LARGEST_MATRIX], wrong.shape)
-        pairs = zip(*worst, strict=True)
-        rows = [(classes[i], classes[j], wrong[i, j]) for i, j in pairs if wrong[i, j]]
-        return _table(["True class", "Taken for", "Images"], rows)
-    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
-    lines = [_cells("th", ["true ↓  predicted →", *classes, "correct"])]
-    for number, name in enumerate(classes):
-        cells = "".join(
-            f'<td style="background: rgb(31 119 180 / {0.6 * share:.2f})">{count}</td>'
-            for count, share in zip(counts[number], shares[number], strict=True)
-        )
-        correct = f"{shares[number, number]:.0%}" if counts[number].any() else ""
-        lines.append(_cells("th", [name]) + cells + _cells("td", [correct]))
-    return f'<table class="matrix">{"".join(f"<tr>{line}</tr>" for line in lines)}</table>'
+def _commonest_mistakes(classes: list[str], counts: np.ndarray) -> list[tuple[str, str, int]]:
+    wrong = counts - np.diag(np.diag(counts))
+    worst = np.unravel_index(np.argsort(-wrong, axis=None)[:_LARGEST_MATRIX], wrong.shape)
+    pairs = zip(*worst, strict=True)
+    return [(classes[i], classes[j], wrong[i, j]) for i, j in pairs if wrong[i, j]]
 
 
 def _hardware(run: _Logged) -> dict[str, Any]:
@@ -220,22 +198,3 @@ def _settings(run: _Logged) -> dict[str, Any]:
     return (
         {name: v for name, v in flags.items() if v is not None} | record.hparams | record.versions
     )
-
-
-def _side_by_side(runs: list[_Logged], columns: list[dict[str, Any]]) -> str:
-    names = dict.fromkeys(name for column in columns for name in column)
-    rows = [[name, *(column.get(name, "") for column in columns)] for name in names]
-    return _table(["", *(run.name for run in runs)] if len(runs) > 1 else [], rows)
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    lines = [_cells("th", header), *(_cells("td", row) for row in rows)]
-    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines if line)}</table>"
-
-
-def _cells(tag: str, values: Iterable[Any]) -> str:
-    return "".join(f"<{tag}>{_text(value)}</{tag}>" for value in values)
-
-
-def _text(value: Any) -> str:
-    return html.escape(", ".join(map(str, value)) if isinstance(value, list) else str(value))
