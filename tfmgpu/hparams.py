@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import difflib
+import functools
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from typing import Any, Self
 
 from tfmgpu.errors import Error, unknown_name
+from tfmgpu.log import log
 
 _ASSIGNMENT = re.compile(
     r"\s*(?P<name>[A-Za-z][\w.]*)\s*=\s*(?:\[(?P<items>[^\]]*)\]\s*|(?P<scalar>[^,\[]*))(?:,|$)"
 )
+_TYPO_SIMILARITY = 0.85  # One or two wrong letters, in a name of the usual length.
 _TYPE_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -162,6 +166,7 @@ class HParams:
         elif is_declared:
             self.set_hparam(name, value)
         else:
+            warn_if_misspelt(name, self._values | self._optional)
             self.add_hparam(name, value)
 
     def __eq__(self, other: object) -> bool:
@@ -181,6 +186,20 @@ class HParams:
             raise HParamsError(f"The hparam {name} takes {wanted}; got {value!r}.")
         items = [_cast(name, kind, item) for item in (value if is_list else [value])]
         return items if is_list else items[0]
+
+
+def warn_if_misspelt(name: str, known: Iterable[str]) -> None:
+    """Point out a new name that is nearly a known one, as the model would ignore it."""
+    if nearest := difflib.get_close_matches(name, list(known), 1, _TYPO_SIMILARITY):
+        _warn_of_typo(name, nearest[0])
+
+
+@functools.cache  # A set is made several times in one training.
+def _warn_of_typo(name: str, known: str) -> None:
+    log.warning(
+        f"The hparam {name} is new, so {known} keeps its value. Did you mean {known}? If not, "
+        f'declare it with add_hparam("{name}", value, description).'
+    )
 
 
 class _Untyped(HParamsError, TypeError):

@@ -8,6 +8,7 @@ from tfmgpu import registry
 from tfmgpu.cli import kinds, text
 from tfmgpu.cli.output import Output
 from tfmgpu.cli.run_options import EvaluateOptions, PredictOptions
+from tfmgpu.log import log
 from tfmgpu.training.options import DataOptions, TrainOptions
 from tfmgpu.version import __version__
 
@@ -98,8 +99,12 @@ def decode(*, options: Annotated[PredictOptions, _FLAT], output: _Output = _PLAI
 def evaluate(*, options: Annotated[EvaluateOptions, _FLAT], output: _Output = _PLAIN) -> None:
     """Score a trained run."""
     output.start_tensorflow()
+    from tfmgpu.training.progress import ticking
+
     kind = kinds.of(options.kind())
-    output.show(kind.evaluate(options), kind.scores)
+    with ticking(lambda elapsed: log.info(f"Evaluating for {elapsed}.")):
+        scores = kind.evaluate(options)
+    output.show(scores, kind.scores)
 
 
 @app.command

@@ -53,7 +53,8 @@ class EvaluateOptions(RunOptions):
     test: list[str] | None = None
     """Data in the form that --train takes. The default is the problem's test split, else dev."""
     bleu_tokenizer: str | None = None
-    """For text: sacreBLEU's 13a (the default), intl, char or zh; none for tokenised text."""
+    """For text: sacreBLEU's 13a, intl, char or zh; none for tokenised text.
+    The default suits the script of the references."""
 
 
 @dataclass(kw_only=True)

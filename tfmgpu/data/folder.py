@@ -1,23 +1,41 @@
 """One problem's files in a data folder, and the manifest that lists them."""
 
-import errno
+import contextlib
+import fcntl
 import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import filelock
 
 from tfmgpu.errors import Error
-from tfmgpu.files import PathLike, make_folder, read_json, write_json
+from tfmgpu.files import NO_ROOM, PathLike, make_folder, read_json, write_json
 from tfmgpu.log import log
 
 FORMAT_VERSION = 1
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_BYTES_WORTH_A_NOTICE = 1 << 31
+_HASHING_THREADS = 8
+
+
+class FileVersion(NamedTuple):
+    """A file as it is now. Writing to it, or replacing it, makes another version."""
+
+    path: Path
+    size: int
+    stamp: tuple[int, ...]
+
+    @classmethod
+    def of(cls, path: Path) -> "FileVersion":
+        status = path.stat()
+        return cls(path, status.st_size, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
+
+
+_checksums: dict[FileVersion, str] = {}  # What this process has read.
 
 
 class DataFolder:
@@ -48,18 +66,26 @@ class DataFolder:
         return self._manifest
 
     def file(self, name: str) -> Path:
-        """Return the path of a generated file, after a quick check that it is whole."""
-        path = self.path / name
-        if not path.is_file() or path.stat().st_size != self.manifest()["files"][name]["bytes"]:
-            raise Error(f"{path} is missing or damaged. Run `tfmgpu datagen` to write it again.")
-        return path
+        """Return the path of a generated file, having checked it against the manifest."""
+        return self.files([name])[0]
+
+    def files(self, names: Iterable[str]) -> list[Path]:
+        """Return the paths of generated files, having checked them against the manifest."""
+        listed = self.manifest()["files"]
+        expected = {name: listed[name] for name in names}
+        if damaged := self._first_damaged(expected):
+            raise Error(
+                f"{damaged} is missing or damaged. To write it again, repeat the `tfmgpu datagen` "
+                "or `tfmgpu train` that made it, with its --problem and its data flags."
+            )
+        return [self.path / name for name in expected]
 
     def written(self) -> list[str]:
         """Return the names of the files that we wrote, even if that was broken off."""
         return list(self._stored().get("files", {}))
 
     def borrowed(self, split: str) -> list[Path] | None:
-        """Return a split's shards if another program wrote them, checked as `file` does."""
+        """Return a split's shards if another program wrote them, having checked their sizes."""
         if not (borrowed := self.manifest().get("borrowed")):
             return None
         home = self.path / borrowed["folder"]
@@ -80,18 +106,31 @@ class DataFolder:
                     "made, and a run may depend on it. Undo that, or choose another --data_dir. To "
                     "fine-tune on new data, train in a new --output_dir with --init_from."
                 )
+            self._refuse_if_in_use()
             log.info("The corpus or its settings have changed, so the data is generated again.")
             return False
-        for name, expected in manifest["files"].items():
-            path = self.path / name
-            if not path.is_file() or _describe(path) != expected:
-                log.warning("%s is missing or damaged, so the data is generated again.", path)
-                return False
+        if damaged := self._first_damaged(manifest["files"]):
+            self._refuse_if_in_use(f"{damaged} is missing or damaged")
+            log.warning("%s is missing or damaged, so the data is generated again.", damaged)
+            return False
         borrowed = manifest.get("borrowed", {"shards": {}})
         names = (name for shards in borrowed["shards"].values() for name in shards)
         return all((self.path / borrowed["folder"] / name).is_file() for name in names)
 
-    @contextmanager
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keep the data from being replaced. Any number of processes can do so at once.
+
+        The shared lock is on the manifest, so it needs no right to write, and it ends with the
+        process however that ends.
+        """
+        with contextlib.ExitStack() as stack:
+            with self.locked():  # So that no generation is under way.
+                self.manifest()
+                _try_lock(stack.enter_context(self._manifest_path.open("rb")), fcntl.LOCK_SH)
+            yield
+
+    @contextlib.contextmanager
     def locked(self) -> Iterator[Path]:
         """Keep other processes from generating this problem here. Yields a place for scratch."""
         if not os.access(make_folder(self.path), os.W_OK):
@@ -106,7 +145,7 @@ class DataFolder:
         try:
             yield self.path
         except OSError as error:
-            if error.errno not in _NO_ROOM:
+            if error.errno not in NO_ROOM:
                 raise
             raise Error(
                 f"Cannot write the data in {self.path}: {error.strerror}. "
@@ -115,7 +154,7 @@ class DataFolder:
         finally:
             lock.release()
 
-    @contextmanager
+    @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
         """Yield an empty folder to write the new files in. Call it under the lock."""
         path = self.path / f".{self.name}.staging"
@@ -129,7 +168,8 @@ class DataFolder:
     def publish(self, staging: Path, fingerprint: str, **content: Any) -> None:
         """Put the staged files in place of the old ones, with `content` in the manifest."""
         old = self._stored().get("files", {})
-        new = {path.name: _describe(path, sync=True) for path in sorted(staging.iterdir())}
+        new = {path.name: _describe(path) for path in sorted(staging.iterdir())}
+        self._refuse_if_in_use()
         for name in sorted(new.keys() - old.keys()):
             if os.path.lexists(self.path / name):
                 raise Error(
@@ -151,10 +191,53 @@ class DataFolder:
             return {}
         return read_json(self._manifest_path, FORMAT_VERSION)
 
+    def _refuse_if_in_use(self, reason: str = "The corpus or its settings have changed") -> None:
+        if not self._manifest_path.is_file():
+            return
+        # NFS gives an exclusive lock only to a file that is open for writing.
+        mode = "r+b" if os.access(self._manifest_path, os.W_OK) else "rb"
+        with self._manifest_path.open(mode) as manifest:
+            if not _try_lock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                raise Error(
+                    f"{reason}, but the data in {self.path} cannot be generated again: another "
+                    "job is using it. Choose another --data_dir, or wait for that job to end."
+                )
 
-def _describe(path: Path, sync: bool = False) -> dict[str, Any]:
+    def _first_damaged(self, expected: dict[str, Any]) -> Path | None:
+        """Return a file whose size or checksum is wrong. Each version of a file is read once."""
+        versions = {}
+        for name, description in expected.items():
+            path = self.path / name
+            if not path.is_file() or (version := FileVersion.of(path)).size != description["bytes"]:
+                return path
+            versions[version] = description["sha256"]
+        unread = [version for version in versions if version not in _checksums]
+        if (size := sum(version.size for version in unread)) >= _BYTES_WORTH_A_NOTICE:
+            log.info(f"Checking {size / 2**30:,.1f} GiB of data in {self.path}.")
+        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+            found = pool.map(_sha256, (version.path for version in unread))
+            _checksums.update(zip(unread, found, strict=True))
+        return next((v.path for v, sha256 in versions.items() if _checksums[v] != sha256), None)
+
+
+def _try_lock(file: IO[Any], operation: int) -> bool:
+    """Lock `file` until it is closed. Return False if another's lock is in the way."""
+    try:
+        fcntl.flock(file, operation)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # This file system has no locks. A job then notices a change at its next evaluation.
+    return True
+
+
+def _describe(path: Path) -> dict[str, Any]:
+    """Return a new file's entry in the manifest, once the file is safely on the disk."""
     with path.open("rb") as file:
-        if sync:
-            os.fsync(file.fileno())
-        digest = hashlib.file_digest(file, "sha256")
-    return {"bytes": path.stat().st_size, "sha256": digest.hexdigest()}
+        os.fsync(file.fileno())
+    return {"bytes": path.stat().st_size, "sha256": _sha256(path)}
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -143,6 +146,33 @@ class Problem:
     def count(self, batch: Any) -> dict[str, tf.Tensor]:
         """Return a batch's totals, such as "examples", as int64 scalars."""
         raise self._missing("count")
+
+    @contextlib.contextmanager
+    def _using_data(self, data_dir: PathLike, data_id: str) -> Iterator[Callable[[], None]]:
+        """Check the data, and keep other jobs from replacing it. Yields the check, to repeat."""
+        folder = self._folder(data_dir)
+        if not folder.exists():  # A subclass that stores its data in a way of its own.
+            yield lambda: None
+            return
+        check = functools.partial(self._check_data, data_dir, data_id)
+        with folder.in_use():
+            check()
+            try:
+                yield check
+            except Exception as error:
+                if not isinstance(error, Error):  # Later damage shows as a parser's failure.
+                    check()
+                raise
+
+    def _check_data(self, data_dir: PathLike, data_id: str) -> None:
+        """Refuse data that is damaged, or is not `data_id`. It is quick if no file has changed."""
+        folder = self._folder(data_dir)
+        if self.summary(data_dir)["data_id"] != data_id:
+            raise Error(
+                f"Another job has replaced the data in {folder.path}. Give each corpus a "
+                "--data_dir of its own."
+            )
+        folder.files(folder.manifest()["files"])
 
     def _folder(self, data_dir: PathLike) -> DataFolder:
         return DataFolder(data_dir, self.dataset_filename(), self._keeps_data)

@@ -1,8 +1,11 @@
 """TFRecord shards under tensor2tensor's names, with an index that finds any record at once."""
 
+import collections
+import functools
 import hashlib
 import logging
 import mmap
+import os
 import resource
 import struct
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from tfmgpu.data.folder import DataFolder
+from tfmgpu.data.folder import DataFolder, FileVersion
 from tfmgpu.errors import Error
 
 _INDEX = np.dtype([("shard", "<u4"), ("offset", "<u8"), ("size", "<u4")])
@@ -42,7 +45,7 @@ def write_shards(
             share = len(range(number, at_most, shards)) if number < shards - 1 else None
             offset = _HEADER_BYTES
             try:
-                with tf.io.TFRecordWriter(str(folder / shard)) as writer:
+                with tf.io.TFRecordWriter(os.fsencode(folder / shard)) as writer:
                     for record in islice(records, share):
                         writer.write(record)
                         digest.update(record)
@@ -50,7 +53,7 @@ def write_shards(
                         offset += len(record) + _FOOTER_BYTES + _HEADER_BYTES
             except tf.errors.OpError as error:
                 raise Error(
-                    f"Cannot write the shard {shard}: {error.message}. "
+                    f"Cannot write the shard {folder / shard}: {error.message}. "
                     "Free some space, or choose another --data_dir."
                 ) from error
     return digest.hexdigest()
@@ -63,7 +66,7 @@ def read_shard(path: Path) -> Iterator[bytes]:
         level = tf.get_logger().level
         tf.get_logger().setLevel(logging.ERROR)
         try:
-            records = tf.compat.v1.io.tf_record_iterator(str(path))
+            records = tf.compat.v1.io.tf_record_iterator(os.fsencode(path))
         finally:
             tf.get_logger().setLevel(level)
         unread = path.stat().st_size
@@ -96,6 +99,22 @@ def index_shards(
                 yield path, record
 
 
+def checked_shards(folder: DataFolder, split: str) -> list[Path]:
+    """Return a split's shards, or refuse them if a checksum is wrong."""
+    if borrowed := folder.borrowed(split):
+        for path in borrowed:
+            _check_records(FileVersion.of(path))
+        return borrowed
+    count = folder.manifest()["summary"]["splits"][split]["shards"]
+    return folder.files(shard_names(folder.name, split, count))
+
+
+@functools.cache
+def _check_records(shard: FileVersion) -> None:
+    """Check another program's shard. The manifest has no checksum of it, but each record has."""
+    collections.deque(read_shard(shard.path), maxlen=0)
+
+
 class Records:
     """The records of one split, by their number.
 
@@ -103,12 +122,12 @@ class Records:
     reader goes on undisturbed if the folder is generated anew.
     """
 
-    def __init__(self, folder: DataFolder, split: str, shards: int) -> None:
-        _allow_open_files(2 * shards + _SPARE_FILES)
+    def __init__(self, folder: DataFolder, split: str) -> None:
+        paths = checked_shards(folder, split)
+        _allow_open_files(2 * len(paths) + _SPARE_FILES)
         self._index = np.frombuffer(
             map_file(folder.file(split_file(folder.name, split, "index"))), _INDEX
         )
-        paths = folder.borrowed(split) or map(folder.file, shard_names(folder.name, split, shards))
         self._shards = [map_file(path) for path in paths]
 
     def read(self, numbers: np.ndarray) -> list[bytes]:

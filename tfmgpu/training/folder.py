@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import inspect
 import os
+import typing
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -15,13 +17,20 @@ import keras
 import tensorflow as tf
 
 from tfmgpu import files, registry
-from tfmgpu.errors import Error
+from tfmgpu.distribute import (
+    LayerSplitStrategy,
+    MultiWorkerPeriodicAveragingStrategy,
+    PeriodicAveragingStrategy,
+)
+from tfmgpu.errors import Error, unknown_name
 from tfmgpu.hparams import HParams
 from tfmgpu.models.build import make_model
 from tfmgpu.models.objectives import Course, objective_for
 from tfmgpu.training.checkpoints import Checkpoint, Checkpoints
+from tfmgpu.training.options import Cadence
 
 FORMAT_VERSION = 1
+_STRATEGIES = (LayerSplitStrategy, PeriodicAveragingStrategy, MultiWorkerPeriodicAveragingStrategy)
 
 
 @dataclass(kw_only=True)
@@ -49,6 +58,19 @@ class Record:
     versions: dict[str, str]
     hardware: dict[str, Any] = field(default_factory=dict)  # Of the latest training.
     assets: dict[str, Any] = field(default_factory=dict)  # From `Problem.save_assets`.
+
+    def check(self) -> None:
+        """Raise a TypeError or an Error for a key or a type that tfmgpu would not have stored."""
+        for name, hint in typing.get_type_hints(Record).items():
+            expected = dict if typing.get_origin(hint) is dict else hint
+            value = getattr(self, name)
+            if not isinstance(value, int | float if hint is float else expected):
+                raise TypeError(f"{name} cannot be {value!r:.60}")
+        self.typed_spec()
+        Cadence(**self.cadence)
+        known = {name for kind in _STRATEGIES for name in inspect.signature(kind).parameters}
+        if unknown := self.strategy_options.keys() - known:
+            raise unknown_name("strategy option", min(unknown), known)
 
     def typed_spec(self) -> Any:
         return objective_for(self.kind).spec_type(**self.spec)
@@ -93,6 +115,7 @@ class RunFolder:
         self.events_dir = self.path / "tensorboard"
         self.metrics_file = self.path / "metrics.jsonl"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self._host_model: tuple[Record, keras.Model] | None = None
 
     def has_begun(self) -> bool:
         """Say whether the folder holds trained weights, which must not be overwritten."""
@@ -125,13 +148,36 @@ class RunFolder:
                 f"{self.path} is not a run: it has no run.json. "
                 "Give the --output_dir of a `tfmgpu train`, or a new folder to start one."
             )
+        content = files.read_json(self.record_file, FORMAT_VERSION)
         try:
-            return Record(**files.read_json(self.record_file, FORMAT_VERSION))
-        except TypeError as error:
-            raise Error(f"{self.record_file} is damaged ({error}). Restore it.") from error
+            record = Record(**content)
+            record.check()
+        except (TypeError, Error) as error:
+            raise files.damaged(self.record_file, str(error).rstrip(".")) from error
+        return record
 
     def write_record(self, record: Record) -> None:
         files.write_json(self.record_file, dataclasses.asdict(record), FORMAT_VERSION)
+
+    @contextlib.contextmanager
+    def recording(self, record: Record) -> Iterator[None]:
+        """Write `record`, and take it back if training fails before it has saved anything.
+
+        Otherwise the setting that made it fail would be the run's from then on.
+        """
+        steps = self.checkpoints.steps()
+        earlier = self.read_record() if self.has_begun() else None
+        self.write_record(record)
+        try:
+            yield
+        except Exception:
+            if self.checkpoints.steps() == steps:
+                with contextlib.suppress(OSError):  # A full disk is reported by the first error.
+                    if earlier:
+                        self.write_record(earlier)
+                    else:
+                        self.record_file.unlink()
+            raise
 
     def stored_path(self, path: Path) -> str:
         """Return how the record spells `path`; `self.path / that` gives it back."""
@@ -143,10 +189,12 @@ class RunFolder:
     ) -> None:
         """Write a checkpoint's weights as `model.keras`, through a copy in the host's memory."""
         with tf.device("CPU:0"):
-            twin = record.make_model()
-            checkpoint.restore_weights(twin)
+            if not (self._host_model and self._host_model[0] is record):
+                self._host_model = record, record.make_model()  # Once for a whole training.
+            model = self._host_model[1]
+            checkpoint.restore_weights(model)
             self._average_file.unlink(missing_ok=True)
-            self.write_model(twin)
+            self.write_model(model)
         if averaged_steps:
             files.write_json(self._average_file, {"steps": list(averaged_steps)}, FORMAT_VERSION)
 

@@ -5,6 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -86,7 +87,12 @@ class Loop:
                 self.folder.events_dir / "train" if profile and self.team.is_chief else None,
             )
             stack.callback(self.watch.close)
-            self._train()
+            try:
+                self._train()
+            except KeyboardInterrupt:
+                kept = _what_is_kept(self.folder.checkpoints.steps())
+                log.warning(f"Stopped at step {position.step:,} without saving. {kept}")
+                raise
 
     def _feed(self, batches: tf.data.Dataset) -> Any:
         strategy = self.model.distribute_strategy
@@ -209,8 +215,9 @@ class Loop:
     def _evaluate(self) -> None:
         position, plan, dev = self.position, self.plan, {}
         self._collect_logs()
+        plan.check_data()
         if plan.problem.has_split("eval", plan.data_dir):
-            dev = self.team.gather(self.trained._dev_scores(plan.problem, plan.data_dir))[0]
+            dev = self.team.gather(self._shown(self.trained._dev_scores))[0]
             self.model.reset_metrics()
             if not math.isfinite(dev["loss"]):
                 raise self._diverged(f"The dev loss is {dev['loss']}")
@@ -218,7 +225,7 @@ class Loop:
             if position.best_loss is None or dev["loss"] < position.best_loss:
                 position.best_step, position.best_loss = position.step, dev["loss"]
                 position.evaluations_since_best = 0
-                self.samples = self.trained._dev_samples(plan.problem, plan.data_dir)
+                self.samples = self._shown(self.trained._dev_samples)
             self._write("dev", **dev)
             log.info(
                 f"step {position.step:,}  {describe_dev(dev)}"
@@ -231,6 +238,14 @@ class Loop:
             log.info(f"Peak memory: {', '.join(sizes)}.")
         logs = self.means | {f"val_{name}": value for name, value in dev.items()}
         self.callbacks.on_epoch_end((position.step - 1) // self.eval_every, logs)
+
+    def _shown(self, work: Callable[[Problem, Path], dict[str, Any]]) -> dict[str, Any]:
+        """Do a part of an evaluation, with signs of progress if it is slow."""
+        before = self.trained._batches_scored
+        with self.display.evaluating(
+            self.position.step, lambda: self.trained._batches_scored - before
+        ):
+            return work(self.plan.problem, self.plan.data_dir)
 
     def _save(self) -> None:
         position = self.position
@@ -256,8 +271,7 @@ class Loop:
         self.metrics.write({"split": split, "step": self.position.step, "wall_s": wall_s, **values})
 
     def _diverged(self, what: str) -> Error:
-        steps = self.team.gather(self.folder.checkpoints.steps())[0]
-        kept = f"The checkpoint of step {steps[-1]:,} is kept." if steps else "Nothing was saved."
+        kept = _what_is_kept(self.team.gather(self.folder.checkpoints.steps())[0])
         rate = "learning_rate" + "_constant" * ("learning_rate_constant" in self.plan.hparams)
         return Error(
             f"{what} at step {self.position.step}, so training has stopped. {kept} Try again "
@@ -265,11 +279,16 @@ class Loop:
         )
 
 
+def _what_is_kept(steps: Sequence[int]) -> str:
+    return f"The checkpoint of step {steps[-1]:,} is kept." if steps else "Nothing was saved."
+
+
 def _counted(
     batches: tf.data.Dataset, problem: Problem
 ) -> tuple[tf.data.Dataset, Callable[[], Any]]:
     """Queue each batch's totals on its way to the devices, so that none need be fetched back."""
-    names = list(batches.map(lambda *batch: problem.count(batch)).element_spec)
+    as_written = tf.autograph.experimental.do_not_convert  # Converting takes half a second.
+    names = list(batches.map(as_written(lambda *batch: problem.count(batch))).element_spec)
     with tf.device("CPU:0"):
         queue = tf.queue.FIFOQueue(-1, [tf.int64] * len(names), names=names)
 
@@ -277,4 +296,4 @@ def _counted(
         queue.enqueue(problem.count(batch))
         return batch
 
-    return batches.map(note), queue.dequeue
+    return batches.map(as_written(note)), queue.dequeue

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,12 +28,14 @@ class Plan:
 
     Attributes:
         devices: This worker's.
+        check_data: Raises an error if the data has been damaged or replaced.
     """
 
     problem: Problem
     data_dir: Path
     record: Record
     devices: list[str]
+    check_data: Callable[[], None]
 
     @functools.cached_property
     def hparams(self) -> HParams:

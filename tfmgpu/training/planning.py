@@ -23,7 +23,7 @@ from tfmgpu.devices import configure_from_flags
 from tfmgpu.distribute import join_cluster
 from tfmgpu.errors import Error
 from tfmgpu.files import explaining_os_errors
-from tfmgpu.hparams import HParams
+from tfmgpu.hparams import HParams, warn_if_misspelt
 from tfmgpu.log import log
 from tfmgpu.models import build
 from tfmgpu.models.common_hparams import Recipe
@@ -55,13 +55,20 @@ def choose_problem(options: DataOptions, earlier: Record | None = None) -> Probl
 
 
 def make_plan(
-    options: TrainOptions, folder: RunFolder, devices: list[str], is_trial: bool = False
+    options: TrainOptions,
+    folder: RunFolder,
+    devices: list[str],
+    job: contextlib.ExitStack,
+    is_trial: bool = False,
 ) -> Plan:
-    """Check the flags, generate missing data and settle the rest. Leaves the record unwritten."""
+    """Check the flags, generate missing data and settle the rest. Leaves the record unwritten.
+
+    The plan's data cannot be replaced until `job` is closed.
+    """
     earlier = folder.read_record() if folder.has_begun() else None
     options, batch_is_free = _without_auto_batch(options, earlier)
     with on_all_workers_or_none():
-        plan, recipe = _draft(options, folder, earlier, devices, is_trial)
+        plan, recipe = _draft(options, folder, earlier, devices, job, is_trial)
         done = folder.checkpoints.latest().position if earlier and options.epochs else Position()
     join_cluster().agree(_shared_facts(plan, options, earlier))
 
@@ -91,10 +98,11 @@ def make_plan(
 def trial_plan(options: TrainOptions) -> Iterator[Plan]:
     """Yield the plan that training would have, without starting a run."""
     devices = configure_from_flags(**options.given(DeviceOptions))
-    with as_worker(), explaining_os_errors(), tempfile.TemporaryDirectory() as scratch:
+    with as_worker(), explaining_os_errors(), contextlib.ExitStack() as job:
+        scratch = job.enter_context(tempfile.TemporaryDirectory())
         folder = RunFolder(options.output_dir or scratch)
         folder = folder if folder.has_begun() else RunFolder(scratch)
-        yield make_plan(options, folder, devices, is_trial=True)
+        yield make_plan(options, folder, devices, job, is_trial=True)
 
 
 def _draft(
@@ -102,6 +110,7 @@ def _draft(
     folder: RunFolder,
     earlier: Record | None,
     devices: list[str],
+    job: contextlib.ExitStack,
     is_trial: bool,
 ) -> tuple[Plan, Recipe]:
     """Return the plan but for its length, and before it is fitted to the memory."""
@@ -141,6 +150,7 @@ def _draft(
     if earlier or is_trial:  # Data that is there may be a run's.
         problem.keep_data()
     data = _ready_data(options, problem, data_dir, earlier)
+    check_data = job.enter_context(problem._using_data(data_dir, data["data_id"]))
     recipe = objective.recipe(model, problem, data_dir)
     if is_free and (recipe.hparams_set or recipe.overrides):
         hparams_set, hparams = _choose_hparams(options, model, problem.kind, None, recipe)
@@ -168,7 +178,7 @@ def _draft(
         usr_dir=_first(_absolute(options.usr_dir), inherited and inherited.usr_dir),
         versions={"tfmgpu": __version__, "tensorflow": tf.__version__, "keras": keras.__version__},
     )
-    return Plan(problem, data_dir, record, devices).changed(), recipe
+    return Plan(problem, data_dir, record, devices, check_data).changed(), recipe
 
 
 def _shared_facts(plan: Plan, options: TrainOptions, earlier: Record | None) -> dict[str, Any]:
@@ -231,9 +241,20 @@ def _choose_hparams(
     else:
         name = name or (recipe and recipe.hparams_set) or _default_set(model, kind)
         hparams = registry.hparams(name).update(recipe.overrides if recipe else None)
-    objective_for(kind).add_common(hparams).update(options.hparams)
+    _add_common(hparams, kind).update(options.hparams)
     build.settle_hparams(model, kind, hparams)
     return name, hparams
+
+
+def _add_common(hparams: HParams, kind: str) -> HParams:
+    """Complete a set, and point out a name of its own that may be meant as one of those added."""
+    objective, given = objective_for(kind), hparams.values().keys()
+    common = objective.add_common(HParams()).values().keys()
+    added = objective.add_common(hparams).values().keys() - given
+    for name in sorted(given - common):
+        if not hparams.description(name):
+            warn_if_misspelt(name, added)
+    return hparams
 
 
 def _default_set(model: str, kind: str) -> str:

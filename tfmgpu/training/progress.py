@@ -1,14 +1,37 @@
 """Shows how training goes: a bar on a terminal, plain lines in a log."""
 
+import contextlib
 import datetime
 import logging
+import threading
 import time
+from collections.abc import Callable, Iterator
 from typing import Self
 
 from rich import progress
 from rich.console import Console
 
 from tfmgpu.log import log
+
+_WAIT_NOTICE_SECONDS = 10.0  # In a log. A bar changes every second.
+
+
+@contextlib.contextmanager
+def ticking(show: Callable[[str], object], seconds: float | None = None) -> Iterator[None]:
+    """While the block lasts, call `show` every so many `seconds` with the time that has passed."""
+    began, ended = time.monotonic(), threading.Event()
+
+    def tick() -> None:
+        while not ended.wait(seconds or _WAIT_NOTICE_SECONDS):
+            show(_clock(time.monotonic() - began))
+
+    thread = threading.Thread(target=tick, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 def describe_dev(scores: dict[str, float]) -> str:
@@ -64,13 +87,31 @@ class ProgressDisplay:
         self._shown_at = time.monotonic()
         # Time left goes by the clock, so that it counts evaluation and saving.
         pace = (self._shown_at - self._start[0]) / (step - self._start[1])
-        left = datetime.timedelta(seconds=round(pace * (self._last_step - step)))
+        left = _clock(pace * (self._last_step - step))
         text = (
             f"step {step:,}/{self._last_step:,}  loss {loss:.3f}  "
             f"{self._done / self._seconds:,.0f} {self._unit}/s  {left} left"
         )
         self._done, self._seconds = 0, 0.0
+        self._put(step, text)
+
+    def evaluating(
+        self, step: int, batches: Callable[[], int]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Show how long an evaluation has lasted, and the `batches` that it has scored, if any."""
+
+        def show(elapsed: str) -> None:
+            done = f", {count:,} batches scored" if (count := batches()) else ""
+            self._put(step, f"step {step:,}/{self._last_step:,}  evaluating for {elapsed}{done}")
+
+        return ticking(show, None if self._bar.disable else self._interval)
+
+    def _put(self, step: int, text: str) -> None:
         if self._bar.disable:
             log.info(text)
         else:
             self._bar.update(self._task, completed=step, description=text)
+
+
+def _clock(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))

@@ -3,13 +3,20 @@
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
+
+from tfmgpu.log import log
+
+# A wrapper such as `timeout` passes on the signal that its whole process group has got.
+_REPEAT_SECONDS = 1.0
 
 
 @contextlib.contextmanager
 def deferred_signals(before_dying: Callable[[], None]) -> Iterator[list[int]]:
-    """Hold back a first Ctrl-C or SIGTERM until the block ends; a second acts at once.
+    """Hold back a first Ctrl-C or SIGTERM until the block ends.
 
+    A repeat within a second is ignored, and a later one acts at once.
     `before_dying` is called if the signal will end the process without Python's exit handlers.
     """
     received: list[int] = []
@@ -23,7 +30,13 @@ def deferred_signals(before_dying: Callable[[], None]) -> Iterator[list[int]]:
             signal.signal(number, handler)
 
     def note(number: int, frame: object) -> None:
+        if received:
+            return
         received.append(number)
+        with contextlib.suppress(RuntimeError):  # The signal may have interrupted a print.
+            log.warning("Saving before stopping. Another signal stops at once, without saving.")
+        # Comparing times would not do: Python runs no handler until a long step has ended.
+        time.sleep(_REPEAT_SECONDS)
         restore()
 
     for number in handlers:

@@ -3,7 +3,9 @@
 import contextlib
 import math
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -11,7 +13,7 @@ import keras
 from tfmgpu.devices import configure_from_flags, describe_hardware
 from tfmgpu.distribute import LayerSplitStrategy, MemoryEstimate, join_cluster
 from tfmgpu.errors import Error
-from tfmgpu.files import explaining_os_errors
+from tfmgpu.files import explaining_os_errors, marker_in
 from tfmgpu.log import log
 from tfmgpu.models.build import resolve_precision
 from tfmgpu.models.objectives import objective_for
@@ -24,6 +26,8 @@ from tfmgpu.training.planning import choose_problem, make_plan, trial_plan
 from tfmgpu.training.report import report
 from tfmgpu.training.runs import Run, load, run_class
 from tfmgpu.training.workers import as_worker, on_all_workers_or_none
+
+_SHARING_SECONDS = 10
 
 
 def train(*, callbacks: Sequence[keras.callbacks.Callback] | None = None, **flags: Any) -> Any:
@@ -49,25 +53,20 @@ def train_in_folder(
         raise Error("--output_dir is missing. Name a folder for the run.")
     folder = RunFolder(options.output_dir)
     devices = configure_from_flags(**options.given(DeviceOptions))
-    with as_worker() as team, explaining_os_errors(), _own_folder(folder) as own:
-        plan = make_plan(options, folder, devices)
-        with on_all_workers_or_none():
-            checkpoint = folder.checkpoints.latest() if folder.has_begun() else None
-        position = checkpoint.position if checkpoint else Position()
-        team.agree({"the step to resume from": position.step})
-        model = _set_up(plan)
-        plan.record.assets = plan.problem.save_assets(plan.data_dir, own.path)
-        run = run_class(plan.record.kind)(own, plan.record, model)
-        _load_start(run, checkpoint, plan, own)
-        del checkpoint  # Three times the model's size, in the host's memory.
-        if position.step < plan.record.train_steps:
-            own.write_record(plan.record)
-        loop = Loop(run, plan, own, position, callbacks)
-        loop.run(plan.batches(position.step), options.seconds(), options.profile)
+    with as_worker() as team, explaining_os_errors(folder.path), contextlib.ExitStack() as job:
+        try:
+            loop = _make_loop(options, folder, devices, callbacks, job)
+        except KeyboardInterrupt:
+            log.warning("Interrupted before the first step, so nothing new was saved.")
+            raise
+        position, plan = loop.position, loop.plan
+        has_steps_left = position.step < plan.record.train_steps
+        with loop.folder.recording(plan.record) if has_steps_left else contextlib.nullcontext():
+            loop.run(plan.batches(position.step), options.seconds(), options.profile)
         dev = [line for line in loop.metrics.lines if _is_best(line, position)]
         if team.is_chief:
             for line in dev:
-                run._conclude(line)
+                loop.trained._conclude(line)
             report(folder.path)
         # The others wait for the chief's files, and take its log for their own.
         dev = team.gather(dev)[0]
@@ -97,8 +96,29 @@ def generate_data(options: DataOptions) -> dict[str, Any]:
     problem = choose_problem(options)
     if not options.data_dir:
         raise Error("--data_dir is missing. Name a folder for the data.")
-    with explaining_os_errors():
+    with explaining_os_errors(options.data_dir):
         return {"kind": problem.kind, **problem.generate_data(options.data_dir, options.tmp_dir)}
+
+
+def _make_loop(
+    options: TrainOptions,
+    folder: RunFolder,
+    devices: list[str],
+    callbacks: Sequence[keras.callbacks.Callback],
+    job: contextlib.ExitStack,
+) -> Loop:
+    """Return a loop that is ready for its first step. `job` holds the folder and the data."""
+    own = job.enter_context(_own_folder(folder))
+    plan = make_plan(options, folder, devices, job)
+    with on_all_workers_or_none():
+        checkpoint = folder.checkpoints.latest() if folder.has_begun() else None
+    position = checkpoint.position if checkpoint else Position()
+    join_cluster().agree({"the step to resume from": position.step})
+    model = _set_up(plan)
+    plan.record.assets = plan.problem.save_assets(plan.data_dir, own.path)
+    run = run_class(plan.record.kind)(own, plan.record, model)
+    _load_start(run, checkpoint, plan, own)
+    return Loop(run, plan, own, position, callbacks)
 
 
 @contextlib.contextmanager
@@ -107,10 +127,32 @@ def _own_folder(folder: RunFolder) -> Iterator[RunFolder]:
     with contextlib.ExitStack() as stack:
         with on_all_workers_or_none():
             if join_cluster().is_chief:
+                own = folder
                 stack.enter_context(folder.locked())
             else:
-                folder = RunFolder(stack.enter_context(tempfile.TemporaryDirectory()))
-        yield folder
+                own = RunFolder(stack.enter_context(tempfile.TemporaryDirectory()))
+        if join_cluster().size > 1:
+            _require_shared(folder.path)
+        yield own
+
+
+def _require_shared(path: Path) -> None:
+    """Refuse workers that cannot see the chief's folder, as they could never resume from it."""
+    team = join_cluster()
+    with contextlib.ExitStack() as stack:
+        with on_all_workers_or_none():
+            name = stack.enter_context(marker_in(path)).name if team.is_chief else None
+        name = team.gather(name)[0]
+        with on_all_workers_or_none():
+            # NFS may take a moment to show a new file, and listing a folder refreshes its cache.
+            deadline = time.monotonic() + _SHARING_SECONDS
+            while name not in (file.name for file in path.glob(".tmp-*")):
+                if time.monotonic() > deadline:
+                    raise Error(
+                        f"{path} on worker {team.rank} is not the chief's --output_dir, so the run "
+                        "could not be resumed. Name a folder that all workers share, as on NFS."
+                    )
+                time.sleep(0.1)
 
 
 def _is_best(line: dict[str, Any], position: Position) -> bool:

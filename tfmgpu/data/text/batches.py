@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfmgpu.data.background import call_python, prefetched
 from tfmgpu.data.folder import DataFolder
 from tfmgpu.data.share import WHOLE, Share
+from tfmgpu.data.shuffle import permute
 from tfmgpu.data.text.examples import EncodedPair, Examples, Ranking, read_classes, read_lengths
 from tfmgpu.data.text.layouts import (
     BatchSize,
@@ -71,11 +72,15 @@ def training_dataset(
 
 
 def evaluation_dataset(
-    folder: DataFolder, split: str, size: BatchSize, start_step: int
+    folder: DataFolder, split: str, size: BatchSize, start_step: int, most_pairs: int | None = None
 ) -> tf.data.Dataset:
-    """Return one pass over a split, in order."""
+    """Return one pass over a split, in order; or over a fixed sample of `most_pairs` of it."""
     require_int("start_step", start_step, minimum=0)
-    return _one_pass(read_lengths(folder, split), Examples(folder, split).read, size, start_step)
+    lengths, examples = read_lengths(folder, split), Examples(folder, split)
+    if most_pairs is None or len(lengths) <= most_pairs:
+        return _one_pass(lengths, examples.read, size, start_step)
+    sample = np.sort(permute(np.arange(most_pairs), len(lengths), key=0))
+    return _one_pass(lengths[sample], lambda n: examples.read(sample[n]), size, start_step)
 
 
 def evaluation_batches(

@@ -103,8 +103,8 @@ class Examples:
     """The pairs of one split, by their number."""
 
     def __init__(self, folder: DataFolder, split: str) -> None:
-        totals = folder.manifest()["summary"]["splits"][split]
-        self._records, self._count = Records(folder, split, totals["shards"]), totals["examples"]
+        self._records = Records(folder, split)
+        self._count = folder.manifest()["summary"]["splits"][split]["examples"]
         self._keys = [("inputs", "targets")[side] for side in folder.sides]
         self._may_lack_eos = "borrowed" in folder.manifest()
 

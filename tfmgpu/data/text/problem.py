@@ -80,6 +80,7 @@ class Text2TextProblem(EncodedText):
                 tmp = str(make_folder(tmp_dir or folder.path))
                 with self._working(tmp):
                     self._write_unless_current(folder, tmp, scratch)
+                return self.summary(data_dir)  # Before another job can replace the data.
         return self.summary(data_dir)
 
     def _write_unless_current(self, folder: DataFolder, tmp_dir: str, scratch: Path) -> None:

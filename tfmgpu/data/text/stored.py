@@ -1,6 +1,7 @@
 """The reading half of a text problem: batches, text and vocabularies from its data folder."""
 
 from collections.abc import Iterator, Mapping
+from copy import copy as shallow_copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from tfmgpu.data.folder import DataFolder
 from tfmgpu.data.problem import Problem
+from tfmgpu.data.shards import checked_shards
 from tfmgpu.data.share import WHOLE, Share
 from tfmgpu.data.text import batches, datagen
 from tfmgpu.data.text.corpus import Pair
@@ -37,6 +39,7 @@ class StoredText(Problem):
     kind = "text"
     default_model = "transformer"
     was_reversed = was_copy = False
+    _sample_size: int | None = None  # The most pairs in a pass over "eval" or "test".
 
     def with_suffixes(self, reverse: bool, copy: bool) -> Self:
         """Return this problem as NAME_rev, NAME_copy or both. They read this one's files.
@@ -96,7 +99,7 @@ class StoredText(Problem):
         folder, size = self._folder_with(split, data_dir), batches.batch_size(hparams, num_replicas)
         if split == "train":
             return batches.training_dataset(folder, size, start_step, seed, share)
-        return batches.evaluation_dataset(folder, split, size, start_step)
+        return batches.evaluation_dataset(folder, split, size, start_step, self._sample_size)
 
     def steps_per_epoch(
         self, data_dir: PathLike, hparams: HParams, *, num_replicas: int | None = None
@@ -123,6 +126,18 @@ class StoredText(Problem):
     def count(self, batch: Any) -> dict[str, tf.Tensor]:
         """Return a batch's "examples" and "tokens": target tokens with EOS, without padding."""
         return batches.count_batch(batch)
+
+    def _sampled(self, size: int) -> Self:
+        """Return this problem with a fixed sample of `size` pairs as its eval and test batches."""
+        view = shallow_copy(self)
+        view._sample_size = size
+        return view
+
+    def _check_data(self, data_dir: PathLike, data_id: str) -> None:
+        super()._check_data(data_dir, data_id)
+        folder = self._folder(data_dir)
+        for split in folder.manifest()["summary"]["splits"]:
+            checked_shards(folder, split)
 
     def _stored_vocabulary(self, key: str, data_dir: PathLike) -> Vocabulary:
         folder = self._folder(data_dir)

@@ -33,11 +33,12 @@ class Run(abc.ABC):
         self.spec = record.typed_spec()
         self.output_dir: Path = folder.path
         self._folder, self._record = folder, record
+        self._batches_scored = 0  # In all, as a sign of progress.
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The lines of `metrics.jsonl`."""
-        return read_metrics(self._folder.metrics_file)
+        return [dict(line) for line in read_metrics(self._folder.metrics_file)]
 
     @abc.abstractmethod
     def predict(self, inputs: Any) -> Any:
@@ -91,6 +92,7 @@ class Run(abc.ABC):
         for x, y, sample_weight in batches:
             logs.append(self.model.test_on_batch(x, y, sample_weight, return_dict=True))
             weights.append(float(np.sum(sample_weight)))
+            self._batches_scored += 1
         return {
             name: float(np.average([one[name] for one in logs], weights=weights))
             for name in logs[0]

@@ -22,6 +22,7 @@ DecodeHParams = str | dict[str, Any] | None
 
 # Dev BLEU is a quick sign of progress; `evaluate` gives the real figure.
 _BLEU_SENTENCES = 500
+_DEV_PAIRS = 10_000  # For the dev loss during training.
 _SAMPLES = 10
 _BLEU_SEARCH = "beam_size=1,extra_length=30,batch_size=128"
 
@@ -34,6 +35,7 @@ class TextRun(Run):
         self._encoders = _read_encoders(folder, record)
         self._translators: dict[tuple[str, int], translation.Translator] = {}
         self._samples: list[dict[str, str]] = []
+        self._dev_scorer: Scorer | None = None
 
     def predict(self, inputs: Iterable[str] | str, decode_hparams: DecodeHParams = None) -> Any:
         """Translate sentences to a list, one for each; or one string to a string."""
@@ -80,7 +82,8 @@ class TextRun(Run):
                 split, else its dev split.
             decode_hparams: Changes to the search, such as "beam_size=5".
             encoding: The files' encoding, where it cannot be told from their content.
-            bleu_tokenizer: sacreBLEU's 13a (the default), intl, char, zh, or none.
+            bleu_tokenizer: sacreBLEU's 13a, intl, char, zh, or none. The default suits the
+                script of the references.
         """
         if test is None:
             return self._evaluate_split(*self._held_out(), decode_hparams, bleu_tokenizer)
@@ -108,7 +111,7 @@ class TextRun(Run):
         decode_hparams: DecodeHParams,
         bleu_tokenizer: str | None,
     ) -> dict[str, Any]:
-        translator, scorer = self._translator(decode_hparams), Scorer(bleu_tokenizer)
+        translator = self._translator(decode_hparams)
         sources, references = zip(*pairs, strict=True)
         if translator.removes_bpe:
             references = tuple(map(without_bpe, references))
@@ -117,9 +120,10 @@ class TextRun(Run):
                 "The references are in pieces that end in @@, so BLEU counts pieces. To count "
                 "words, add --decode_hparams=remove_bpe=true."
             )
+        scorer = Scorer(references, bleu_tokenizer)
         return {
             **self._weighted_means(batches),
-            **scorer(translator.translate(sources), references),
+            **scorer(translator.translate(sources)),
             "examples": len(pairs),
         }
 
@@ -127,14 +131,21 @@ class TextRun(Run):
         return next(iter(evaluation_batches([("", "")], self._encoders, self.hparams)))
 
     def _dev_scores(self, problem: Text2TextProblem, data_dir: Path) -> dict[str, float]:
-        # The loss comes before BLEU, as it also makes periodic replicas show their average.
-        means = super()._dev_scores(problem, data_dir)
         pairs = itertools.islice(problem.text_pairs("eval", data_dir), _BLEU_SENTENCES)
         sources, references = zip(*pairs, strict=True)
+        if self._dev_scorer is None:  # The first evaluation.
+            self._dev_scorer = Scorer(references)
+            if (count := problem.summary(data_dir)["splits"]["eval"]["examples"]) > _DEV_PAIRS:
+                log.info(
+                    f"The dev loss during training is on a fixed sample of {_DEV_PAIRS:,} of the "
+                    f"{count:,} dev pairs. `tfmgpu evaluate` scores them all."
+                )
+        # The loss comes before BLEU, as it also makes periodic replicas show their average.
+        means = super()._dev_scores(problem._sampled(_DEV_PAIRS), data_dir)
         translations = self._translate_as_team(sources)
         shown = zip(sources[:_SAMPLES], references, translations, strict=False)
         self._samples = [{"source": s, "reference": r, "output": o} for s, r, o in shown]
-        scores = Scorer()(translations, references)
+        scores = self._dev_scorer(translations)
         return means | {"bleu": scores["bleu"], "chrf": scores["chrf"]}
 
     def _dev_samples(self, problem: Text2TextProblem, data_dir: Path) -> dict[str, Any]:
