@@ -127,3 +127,20 @@ def test_copies_are_independent(make_copy):
     twin.del_hparam("i")
     assert original == sample()
     assert "i" not in twin
+
+
+def test_assigning_to_a_misspelt_name_warns_and_a_new_one_does_not(caplog):
+    hparams = tfmgpu.registry.hparams("transformer_base")
+    hparams.experts = 8
+    hparams.add_hparam("hidden_sizes", [1, 2], "Declared, and so meant.")
+    assert not caplog.text
+    hparams.hiden_size = 256
+    assert "hiden_size is new" in caplog.text and "Did you mean hidden_size?" in caplog.text
+    assert (hparams.hidden_size, hparams.hiden_size) == (512, 256)
+
+
+def test_no_built_in_set_looks_misspelt(caplog):
+    for name in tfmgpu.registry.list_hparams():
+        if tfmgpu.registry._hparams_sets.get(name).__module__.startswith("tfmgpu."):
+            tfmgpu.registry.hparams(name)
+    assert "Did you mean" not in caplog.text

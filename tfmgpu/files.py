@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -98,6 +99,18 @@ def descriptor_named(path: PathLike) -> int | None:
     return None
 
 
+@contextmanager
+def named_in_utf8(folder: Path) -> Iterator[Path]:
+    """Yield `folder`, or a link to it if its path is not UTF-8, as parts of TensorFlow require."""
+    if os.fsencode(folder).decode(errors="replace") == str(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "folder")
+        link.symlink_to(folder.absolute())
+        yield link
+
+
 def make_folder(path: PathLike) -> Path:
     """Create a folder and its parents if they are missing."""
     path = Path(path).expanduser()
@@ -140,6 +153,17 @@ def parse_json(text: str, place: str) -> Any:
         return stored
 
     return json.loads(text, object_hook=located)
+
+
+@contextmanager
+def quoting_source(settings: object) -> Iterator[None]:
+    """If `settings` were read from one of our files, name it in the block's errors."""
+    try:
+        yield
+    except Error as error:
+        if isinstance(settings, _StoredObject) and not isinstance(error, _Damaged):
+            raise Error(f"{error} These settings are from {settings.place}.") from error
+        raise
 
 
 def damaged(place: PathLike, reason: str) -> Error:

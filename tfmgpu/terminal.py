@@ -27,6 +27,8 @@ def table(
     grid = Table.grid(padding=(0, 2))
     for row in rows:
         grid.add_row(*(Text(_CELL_BREAKS.sub(_escape, printable(str(cell)))) for cell in row))
+    if not grid.rows:
+        return []
     for number, column in enumerate(grid.columns):
         column.justify = "right" if number in right else "left"
     lines = Console(file=io.StringIO(), width=_NEVER_WRAPPED).render_lines(grid, pad=False)

@@ -18,6 +18,7 @@ from tfmgpu.cli import main
 from tfmgpu.cluster import find_cluster
 from tfmgpu.devices import hardware
 from tfmgpu.diagnose import examination
+from tfmgpu.training import trainer
 
 folder, rank = Path(sys.argv[1]), find_cluster().rank
 flags = json.loads((folder / "flags.json").read_text())
@@ -33,6 +34,12 @@ try:
     train("refused", hparams=f"learning_rate_constant=0.{rank + 1}")
 except tfmgpu.Error as error:
     print("Refused:", error)
+
+with mock.patch.object(trainer, "_SHARING_SECONDS", 0):
+    try:
+        train(f"local-{rank}")
+    except tfmgpu.Error as error:
+        print("Refused:", error)
 
 with mock.patch.object(hardware, "_cpu_precision", lambda: ("bfloat16", "float32")[rank]):
     train("mixed", hparams="precision=auto", train_steps=1)

@@ -57,6 +57,12 @@ def test_workers_that_disagree_are_refused_before_anything_is_trained(job):
     assert not RunFolder(job[0] / "refused").has_begun()
 
 
+def test_workers_that_do_not_share_the_output_dir_are_refused_at_the_start(job):
+    for output in job[2]:
+        assert "local-1 on worker 1 is not the chief's --output_dir" in output
+    assert {file.name for file in (job[0] / "local-0").iterdir()} <= {".lock"}
+
+
 def test_unlike_hosts_compute_in_the_precision_that_both_have(job):
     assert RunFolder(job[0] / "mixed").read_record().hardware["precision"] == "float32"
 

@@ -93,3 +93,13 @@ def test_a_browser_draws_the_page_and_runs_nothing(hostile, tmp_path):
 def test_a_page_never_replaces_another_kind_of_file(translator):
     with pytest.raises(tfmgpu.Error, match="ends in .html"):
         tfmgpu.report(translator, to_file=translator / "run.json")
+
+
+def test_a_large_confusion_matrix_gives_way_to_the_commonest_mistakes(hostile):
+    confusion = [[5 * (row == column) for column in range(41)] for row in range(41)]
+    confusion[3][7] = 2
+    classes = [f"class {number}" for number in range(41)]
+    RunFolder(hostile).write_samples(200, {"classes": classes, "confusion": confusion})
+    texts = list(filter(None, Page(tfmgpu.report(hostile).read_text()).texts))
+    start = texts.index("True class")
+    assert texts[start + 3 : start + 7] == ["class 3", "class 7", "2", "Devices and memory"]

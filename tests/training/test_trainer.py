@@ -269,3 +269,23 @@ def test_a_run_goes_on_and_decodes_under_another_strategy(first, again):
     assert after["step"] == 40 and after["loss"] < before["loss"]
     resumed = tfmgpu.train(**again | {"train_steps": 41, "strategy": "mirrored", "cpu_devices": 1})
     assert lines(resumed, "dev")[-1]["loss"] == pytest.approx(after["loss"], rel=0.2)
+
+
+def test_a_misspelt_common_hparam_in_a_set_from_nothing_warns(first, caplog):
+    hparams = tfmgpu.HParams(dropout=0.0, most_tokens=0, label_smothing=0.0)
+    plan_of(**first[0] | {"output_dir": None, "model": "cheap", "hparams": hparams})
+    assert caplog.text.count("Did you mean") == caplog.text.count("mean label_smoothing?") == 1
+
+
+@pytest.mark.slow
+def test_a_learning_rate_that_fails_before_any_checkpoint_does_not_stay(tmp_path):
+    flags, record = toy_flags(tmp_path, **CHEAP, train_steps=3), tmp_path / "run" / "run.json"
+    too_high = flags | {"hparams": "learning_rate_constant=1e38", "train_steps": 20}
+    with pytest.raises(tfmgpu.Error, match="Nothing was saved"):
+        tfmgpu.train(**too_high)
+    assert not record.exists()
+    tfmgpu.train(**flags)
+    before = record.read_bytes()
+    with pytest.raises(tfmgpu.Error, match="step 3 is kept"):
+        tfmgpu.train(**too_high)
+    assert record.read_bytes() == before

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import tensorflow as tf
 
@@ -64,3 +68,16 @@ def test_a_search_that_runs_out_of_memory_names_a_smaller_batch(monkeypatch):
     translator = translator_that_searches_with(search, 1, monkeypatch)
     with pytest.raises(tfmgpu.Error, match=r"Out of memory with 3 sentences.*batch_size=1\."):
         translator.translate(["2 3"] * 30)
+
+
+@pytest.mark.slow
+def test_a_long_search_makes_no_onednn_code_for_each_length(translator):
+    """Each such piece of code stays in memory. Only the encoder, outside the loop, needs any."""
+    script = (
+        "import sys, tfmgpu; run = tfmgpu.load(sys.argv[1], devices=1); "
+        "run.predict('one cat', 'alpha=9,extra_length=100')"
+    )
+    variables = os.environ | {"ONEDNN_VERBOSE": "profile_create", "TF_ENABLE_ONEDNN_OPTS": "1"}
+    command = [sys.executable, "-c", script, translator]
+    printed = subprocess.run(command, env=variables, capture_output=True, text=True, check=True)
+    assert 0 < printed.stdout.count("create:cache_miss") < 50

@@ -1,5 +1,6 @@
 """What every command does about its output: JSON or text, and TensorFlow's noise."""
 
+import gc
 import importlib
 import json
 import logging
@@ -33,9 +34,12 @@ class Output:
         # Its first lines come before it reads that setting.
         kept, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
         os.dup2(null, 2)
+        gc.disable()  # The import's objects all stay, and searching them for garbage takes 1 s.
         try:
             importlib.import_module("tensorflow")
         finally:
+            gc.freeze()
+            gc.enable()
             os.dup2(kept, 2)
             os.close(kept)
             os.close(null)

@@ -1,5 +1,7 @@
 """The flags of the commands that open a trained run."""
 
+import contextlib
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +40,8 @@ class RunOptions(DeviceOptions, ReadingOptions):
         from tfmgpu.devices import configure_from_flags
         from tfmgpu.training.runs import load
 
+        if self.kind() == "text":
+            _limit_search_threads(self.cpu_devices or 1)
         return load(
             self.output_dir,
             self.checkpoint,
@@ -66,3 +70,16 @@ class PredictOptions(RunOptions):
     """Where the answers go. The default is standard output."""
     plot: str | None = None
     """For a forecast: where its picture goes."""
+
+
+def _limit_search_threads(cpu_devices: int) -> None:
+    """Without a GPU, have one inter-op thread for each batch that is searched at once.
+
+    By default there is one for each core, and each keeps about 300 MB of oneDNN's code. An
+    operation still spreads its own work over all cores.
+    """
+    import tensorflow as tf
+
+    if not (tf.config.list_physical_devices("GPU") or "TF_NUM_INTEROP_THREADS" in os.environ):
+        with contextlib.suppress(RuntimeError):  # TensorFlow has started already.
+            tf.config.threading.set_inter_op_parallelism_threads(max(cpu_devices, 2))

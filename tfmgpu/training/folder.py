@@ -86,7 +86,17 @@ class Record:
     def make_model(self) -> keras.Model:
         """Return the run's model with new weights."""
         self.require_registered("model")
-        return make_model(self.model, self.kind, self.typed_spec(), HParams(**self.hparams))
+        with files.quoting_source(self.hparams):
+            return make_model(self.model, self.kind, self.typed_spec(), HParams(**self.hparams))
+
+    def make_problem(self, **changes: Any) -> Any:
+        """Return the problem as it was configured for training, but for the data flags given."""
+        self.require_registered("problem")
+        problem = registry.problem(self.problem)
+        if unknown := self.problem_options.keys() - set(problem.data_options):
+            with files.quoting_source(self.problem_options):
+                raise unknown_name("data flag", min(unknown), problem.data_options)
+        return problem.configure(**(self.problem_options | changes))
 
     def require_registered(self, what: str) -> None:
         """Refuse a run whose own "model" or "problem" has not been imported."""

@@ -15,6 +15,7 @@ from tfmgpu.data import Problem
 from tfmgpu.devices import memory
 from tfmgpu.distribute import join_cluster
 from tfmgpu.errors import Error
+from tfmgpu.files import make_folder, named_in_utf8
 from tfmgpu.log import log
 from tfmgpu.models.objectives import objective_for
 from tfmgpu.training.checkpoints import Checkpoint, Position
@@ -69,8 +70,11 @@ class Loop:
         position = self.position
         self.began = time.monotonic() - position.wall_s
         self.deadline = time.monotonic() + seconds
-        self.metrics = MetricsLog(self.folder.metrics_file, position.step, position.wall_s)
         with contextlib.ExitStack() as stack:
+            events = stack.enter_context(named_in_utf8(make_folder(self.folder.events_dir)))
+            self.metrics = MetricsLog(
+                self.folder.metrics_file, events, position.step, position.wall_s
+            )
             stack.callback(self.metrics.close)
             if reason := self._finished():
                 log.info(f"Nothing to do at step {position.step:,}: {reason}.")
@@ -84,7 +88,7 @@ class Loop:
             self.watch = Watch(
                 iter(self._feed(batches)),
                 self.model,
-                self.folder.events_dir / "train" if profile and self.team.is_chief else None,
+                events / "train" if profile and self.team.is_chief else None,
             )
             stack.callback(self.watch.close)
             try:

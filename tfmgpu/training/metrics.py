@@ -41,11 +41,10 @@ def _check(line: dict[str, Any], place: str) -> None:
 
 
 class MetricsLog:
-    """Appends to the logs, after cutting them back to `step`."""
+    """Appends to the logs, after cutting them back to `step`. `events` is TensorBoard's folder."""
 
-    def __init__(self, file: Path, step: int, wall_s: float) -> None:
-        self._file = file
-        self._events = file.with_name("tensorboard")
+    def __init__(self, file: Path, events: Path, step: int, wall_s: float) -> None:
+        self._file, self._events = file, events
         self._writers: dict[str, Writer] = {}
         self._began = time.time() - wall_s
         self.lines = read_metrics(file, step) if step else []

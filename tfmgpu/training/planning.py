@@ -17,12 +17,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmgpu import registry
+from tfmgpu import files, registry
 from tfmgpu.data import Problem
 from tfmgpu.devices import configure_from_flags
 from tfmgpu.distribute import join_cluster
 from tfmgpu.errors import Error
-from tfmgpu.files import explaining_os_errors
 from tfmgpu.hparams import HParams, warn_if_misspelt
 from tfmgpu.log import log
 from tfmgpu.models import build
@@ -47,8 +46,7 @@ def choose_problem(options: DataOptions, earlier: Record | None = None) -> Probl
         registry.import_usr_dir(options.usr_dir)
     given = options.given(CorpusOptions)
     if earlier and options.problem in (None, earlier.problem):
-        earlier.require_registered("problem")
-        return registry.problem(earlier.problem).configure(**(earlier.problem_options | given))
+        return earlier.make_problem(**given)
     if options.problem is None:
         raise Error(f"--problem is missing. Choose from: {', '.join(registry.list_problems())}.")
     return registry.problem(options.problem).configure(**given)
@@ -98,7 +96,7 @@ def make_plan(
 def trial_plan(options: TrainOptions) -> Iterator[Plan]:
     """Yield the plan that training would have, without starting a run."""
     devices = configure_from_flags(**options.given(DeviceOptions))
-    with as_worker(), explaining_os_errors(), contextlib.ExitStack() as job:
+    with as_worker(), files.explaining_os_errors(), contextlib.ExitStack() as job:
         scratch = job.enter_context(tempfile.TemporaryDirectory())
         folder = RunFolder(options.output_dir or scratch)
         folder = folder if folder.has_begun() else RunFolder(scratch)
@@ -242,7 +240,9 @@ def _choose_hparams(
         name = name or (recipe and recipe.hparams_set) or _default_set(model, kind)
         hparams = registry.hparams(name).update(recipe.overrides if recipe else None)
     _add_common(hparams, kind).update(options.hparams)
-    build.settle_hparams(model, kind, hparams)
+    is_changed = options.hparams or options.hparams_set
+    with files.quoting_source(inherited.hparams if inherited and not is_changed else None):
+        build.settle_hparams(model, kind, hparams)
     return name, hparams
 
 

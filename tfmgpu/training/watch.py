@@ -63,10 +63,10 @@ class Watch:
         self._end_profile()
 
     def _end_profile(self) -> None:
-        if self._is_profiling:
+        if self._profile_dir and self._is_profiling:
             self._is_profiling = False
             tf.profiler.experimental.stop()
-            log.info(f"Recorded a profile for TensorBoard in {self._profile_dir}.")
+            log.info(f"Recorded a profile for TensorBoard in {self._profile_dir.resolve()}.")
 
     def _judge(self) -> None:
         """Say once if the steps wait for input or for the link."""

@@ -103,7 +103,11 @@ def _score_folder(flags: Flags) -> None:
         return [step for step in paths if step >= first]
 
     found = {}
-    with files.explaining_os_errors(events), contextlib.closing(Writer(str(events))) as writer:
+    with (
+        files.explaining_os_errors(events),
+        files.named_in_utf8(events) as place,
+        contextlib.closing(Writer(str(place))) as writer,
+    ):
         for step in runs.watch(list_steps, flags.wait_minutes):
             found[paths[step].name] = scores = _scores(flags, paths[step])
             for name, value in scores.items():

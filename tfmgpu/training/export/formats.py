@@ -62,7 +62,8 @@ def export(
     ):
         fresh, old = (files.make_folder(Path(scratch, name)) for name in ("new", "old"))
         if format == "saved_model":
-            details = write_saved_model(run, fresh, decode_hparams, default_signature)
+            with files.named_in_utf8(fresh) as place:
+                details = write_saved_model(run, place, decode_hparams, default_signature)
         else:
             details = write_ctranslate2(run, fresh, quantization)
         written = sorted(path.name for path in fresh.iterdir())

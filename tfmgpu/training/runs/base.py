@@ -8,7 +8,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfmgpu import registry
 from tfmgpu.data import Problem
 from tfmgpu.errors import Error
 from tfmgpu.hparams import HParams
@@ -100,8 +99,7 @@ class Run(abc.ABC):
 
     def _own_problem(self) -> Any:
         """Return the problem as it was configured for training."""
-        self._record.require_registered("problem")
-        return registry.problem(self._record.problem).configure(**self._record.problem_options)
+        return self._record.make_problem()
 
     def _held_out(self) -> tuple[Any, str, Path]:
         """Return the problem, the split to score by default, and the data folder."""

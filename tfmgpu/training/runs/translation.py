@@ -119,11 +119,10 @@ class _OnDevices:
         # A search's small operations leave cores idle, which a second batch can use. On a GPU it
         # would double the memory, and several devices have a batch each already.
         self._batches_at_once = 2 if len(devices) == 1 and "CPU" in devices[0].upper() else 1
-        self._executor = _executor_for(model)
 
         @tf.autograph.experimental.do_not_convert
         def on_replica(*ids: tf.Tensor) -> Any:
-            with self._executor():  # It decides how loops are traced, and is set for each thread.
+            with _loops_without_onednn(model):
                 return function(*ids)
 
         def run(*shares: list[tf.Tensor]) -> Any:
@@ -150,8 +149,7 @@ class _OnDevices:
                 for share in shares
             )
             try:
-                with self._executor():
-                    results = traced(*arrays)
+                results = traced(*arrays)
             except tf.errors.ResourceExhaustedError as error:
                 raise Error(
                     f"Out of memory with {len(shares[0])} sentences of up to "
@@ -178,18 +176,17 @@ class _OnDevices:
             start += size
 
 
-def _executor_for(model: keras.Model) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """On one CPU device, have a batch's operations started by the thread that asks for it.
+def _loops_without_onednn(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """On one CPU device in float32, trace loops so that they get TensorFlow's own kernels.
 
     oneDNN generates code for every shape, of which a search has thousands, and TensorFlow keeps
-    about 300 MB of it in each thread that starts operations. By default that is one a core.
-    The other executor refuses several devices, and some control flow that a user's model may have.
+    about 300 MB of it in each inter-op thread. In 16 bits its speed is worth that. A loop that is
+    traced for this executor stays one operation, and oneDNN's rewriting does not look inside.
     """
     first, *others = getattr(model.distribute_strategy, "devices", [""])
-    is_alone = first.endswith("CPU:0") and not (others or tf.config.list_logical_devices("GPU"))
-    if is_alone and type(model).__module__.startswith("tfmgpu."):
-        return lambda: tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
-    return contextlib.nullcontext
+    if "CPU" in first.upper() and not others and model.compute_dtype == "float32":
+        return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
+    return contextlib.nullcontext()
 
 
 def _padded(sentences: list[list[int]]) -> np.ndarray:
