@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import filelock
 import pytest
 
@@ -18,3 +21,10 @@ def translator(tmp_path_factory, worker_id):
             flags = toy_flags(folder, vocab_type="subword", vocab_size=330, profile=True, **steps)
             train_in_folder(TrainOptions.from_keywords(flags))
     return folder / "run"
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A folder with a ready-made run of each kind, and its data, for a test to change."""
+    shutil.unpack_archive(Path(__file__).parents[1] / "formats" / "version-1.zip", tmp_path)
+    return tmp_path

@@ -5,10 +5,8 @@ import errno
 import fcntl
 import json
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -20,8 +18,6 @@ from tests.training.runs import AfterStep, assert_same_ending, command, toy_flag
 from tfmgpu.cli import main
 from tfmgpu.data.text.subwords import T2TSubwordVocabulary
 from tfmgpu.training.folder import RunFolder
-
-STORED = Path(__file__).parents[1] / "formats" / "version-1.zip"
 
 
 @pytest.fixture
@@ -35,12 +31,6 @@ def other_corpus(flags, tmp_path):
     """The data flags of another corpus, for the same folder."""
     shared = {name: flags[name] for name in ("problem", "vocab_type", "data_dir")}
     return shared | {"train": write_corpus(tmp_path, "other", 100, seed=7)}
-
-
-@pytest.fixture
-def stored(tmp_path):
-    shutil.unpack_archive(STORED, tmp_path)
-    return tmp_path
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ def exit_status(program: str, work: Callable[[], int | None]) -> int:
         with explaining_os_errors():
             status = work() or 0
         with explaining_os_errors("standard output"):
-            sys.stdout.flush()
+            print(end="", flush=True)
         return status
     except Error as error:
         log.error("%s: %s", program, error)
@@ -48,7 +48,7 @@ def exit_status(program: str, work: Callable[[], int | None]) -> int:
 def _flush_or_drop_output() -> None:
     """Keep Python from failing again at exit, on output that a closed pipe or full disk refused."""
     try:
-        sys.stdout.flush()
+        print(end="", flush=True)
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

@@ -95,16 +95,18 @@ class ProgressDisplay:
         self._done, self._seconds = 0, 0.0
         self._put(step, text)
 
-    def evaluating(
-        self, step: int, batches: Callable[[], int]
-    ) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def evaluating(self, step: int, batches: Callable[[], int]) -> Iterator[None]:
         """Show how long an evaluation has lasted, and the `batches` that it has scored, if any."""
 
         def show(elapsed: str) -> None:
             done = f", {count:,} batches scored" if (count := batches()) else ""
             self._put(step, f"step {step:,}/{self._last_step:,}  evaluating for {elapsed}{done}")
 
-        return ticking(show, None if self._bar.disable else self._interval)
+        before = self._bar.tasks[0].description
+        with ticking(show, None if self._bar.disable else self._interval):
+            yield
+        self._bar.update(self._task, description=before)
 
     def _put(self, step: int, text: str) -> None:
         if self._bar.disable:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import resource
-import shutil
 import signal
 import sys
 from pathlib import Path
@@ -17,15 +16,8 @@ from tests.training.runs import command, toy_flags
 from tfmgpu.cli import main
 from tfmgpu.terminal import table
 
-STORED = Path(__file__).parents[1] / "formats" / "version-1.zip"
 ESCAPES = "\x1b]0;owned\x07\r\x9b2J\u202e"
 ESCAPED = r"\x1b]0;owned\x07\r\x9b2J\u202e"
-
-
-@pytest.fixture
-def stored(tmp_path):
-    shutil.unpack_archive(STORED, tmp_path)
-    return tmp_path
 
 
 @contextlib.contextmanager
