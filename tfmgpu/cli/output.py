@@ -1,5 +1,6 @@
 """What every command does about its output: JSON or text, and TensorFlow's noise."""
 
+import gc
 import importlib
 import json
 import logging
@@ -10,7 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tfmgpu.cluster import find_cluster
+from tfmgpu.files import explaining_os_errors
 from tfmgpu.log import log
+from tfmgpu.terminal import printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,9 +34,12 @@ class Output:
         # Its first lines come before it reads that setting.
         kept, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
         os.dup2(null, 2)
+        gc.disable()  # The import's objects all stay, and searching them for garbage takes 1 s.
         try:
             importlib.import_module("tensorflow")
         finally:
+            gc.freeze()
+            gc.enable()
             os.dup2(kept, 2)
             os.close(kept)
             os.close(null)
@@ -42,7 +48,9 @@ class Output:
 
     def show(self, result: dict[str, Any], as_text: Callable[[Any], Iterable[str]]) -> None:
         """Print a command's result on standard output."""
-        print(json.dumps(result) if self.json else "\n".join(as_text(result)))
+        text = json.dumps(result) if self.json else printable("\n".join(as_text(result)))
+        with explaining_os_errors("standard output"):
+            print(text, flush=True)
 
     def show_once(self, result: dict[str, Any], as_text: Callable[[Any], Iterable[str]]) -> None:
         """Print a result that all workers of a cluster have, on the chief alone."""

@@ -55,14 +55,15 @@ def export(
     run = load_on_host(output_dir, checkpoint, usr_dir)
     # Staged inside the folder, which may be a mount point and so cannot be renamed.
     with (
-        files.explaining_os_errors(),
+        files.explaining_os_errors(target),
         _made_unless_it_fails(target),
         tempfile.TemporaryDirectory(dir=target, prefix=_STAGING) as scratch,
         tf.device("CPU:0"),
     ):
         fresh, old = (files.make_folder(Path(scratch, name)) for name in ("new", "old"))
         if format == "saved_model":
-            details = write_saved_model(run, fresh, decode_hparams, default_signature)
+            with files.named_in_utf8(fresh) as place:
+                details = write_saved_model(run, place, decode_hparams, default_signature)
         else:
             details = write_ctranslate2(run, fresh, quantization)
         written = sorted(path.name for path in fresh.iterdir())

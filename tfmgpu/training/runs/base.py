@@ -8,7 +8,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfmgpu import registry
 from tfmgpu.data import Problem
 from tfmgpu.errors import Error
 from tfmgpu.hparams import HParams
@@ -33,11 +32,12 @@ class Run(abc.ABC):
         self.spec = record.typed_spec()
         self.output_dir: Path = folder.path
         self._folder, self._record = folder, record
+        self._batches_scored = 0  # In all, as a sign of progress.
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The lines of `metrics.jsonl`."""
-        return read_metrics(self._folder.metrics_file)
+        return [dict(line) for line in read_metrics(self._folder.metrics_file)]
 
     @abc.abstractmethod
     def predict(self, inputs: Any) -> Any:
@@ -91,6 +91,7 @@ class Run(abc.ABC):
         for x, y, sample_weight in batches:
             logs.append(self.model.test_on_batch(x, y, sample_weight, return_dict=True))
             weights.append(float(np.sum(sample_weight)))
+            self._batches_scored += 1
         return {
             name: float(np.average([one[name] for one in logs], weights=weights))
             for name in logs[0]
@@ -98,8 +99,7 @@ class Run(abc.ABC):
 
     def _own_problem(self) -> Any:
         """Return the problem as it was configured for training."""
-        self._record.require_registered("problem")
-        return registry.problem(self._record.problem).configure(**self._record.problem_options)
+        return self._record.make_problem()
 
     def _held_out(self) -> tuple[Any, str, Path]:
         """Return the problem, the split to score by default, and the data folder."""

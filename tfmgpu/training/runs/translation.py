@@ -1,5 +1,6 @@
 """Translating sentences with a model, on all of its devices."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -119,10 +120,15 @@ class _OnDevices:
         # would double the memory, and several devices have a batch each already.
         self._batches_at_once = 2 if len(devices) == 1 and "CPU" in devices[0].upper() else 1
 
+        @tf.autograph.experimental.do_not_convert
+        def on_replica(*ids: tf.Tensor) -> Any:
+            with _loops_without_onednn(model):
+                return function(*ids)
+
         def run(*shares: list[tf.Tensor]) -> Any:
             each = iter(shares)
             ids = strategy.experimental_distribute_values_from_function(lambda _: next(each))
-            outputs = strategy.run(tf.autograph.experimental.do_not_convert(function), tuple(ids))
+            outputs = strategy.run(on_replica, tuple(ids))
             return strategy.experimental_local_results(outputs)
 
         signature = [[tf.TensorSpec([None, None], tf.int32)] * sides] * self._devices
@@ -168,6 +174,19 @@ class _OnDevices:
             size = max(1, int(batch_size * shrink)) * self._devices
             yield order[start : start + size]
             start += size
+
+
+def _loops_without_onednn(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """On one CPU device in float32, trace loops so that they get TensorFlow's own kernels.
+
+    oneDNN generates code for every shape, of which a search has thousands, and TensorFlow keeps
+    about 300 MB of it in each inter-op thread. In 16 bits its speed is worth that. A loop that is
+    traced for this executor stays one operation, and oneDNN's rewriting does not look inside.
+    """
+    first, *others = getattr(model.distribute_strategy, "devices", [""])
+    if "CPU" in first.upper() and not others and model.compute_dtype == "float32":
+        return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
+    return contextlib.nullcontext()
 
 
 def _padded(sentences: list[list[int]]) -> np.ndarray:
