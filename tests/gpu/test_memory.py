@@ -97,7 +97,7 @@ def estimate_over_peak(make_model, batch, strategy):
     peaks = in_use("peak") - before
     assert peaks.min() > GIB / 2
     ratios = [device["total"] for device in estimates] / peaks
-    print("RATIOS", ratios.round(2), peaks >> 20, file=open("/tmp/g/ratios", "a"))
+
     return ratios.tolist()
 
 

@@ -28,12 +28,12 @@ def split_if_needed(plan: Plan, batch_is_free: bool) -> Plan:
     if len(plan.devices) == 1 or join_cluster().size > 1:
         return plan
     factor = plan.estimate.largest_batch_factor
-    if factor >= 1 or (batch_is_free and factor):
+    if factor is None or factor >= 1 or (batch_is_free and factor):
         return plan
     kept = {} if batch_is_free else {"global_batch_size": plan.record.global_batch_size}
     split = plan.changed("layer_split", **kept)
     try:
-        if split.estimate.largest_batch_factor <= factor:
+        if (split.estimate.largest_batch_factor or 0) <= factor:
             return plan
     except Error:  # The model cannot be cut. If it runs out of memory, there will be advice.
         return plan
@@ -49,7 +49,9 @@ def with_largest_batch(plan: Plan) -> Plan:
     unit, hparams = objective_for(plan.record.kind).unit, plan.hparams
     trial = plan.changed(global_batch_size=0)
     reach = _REACH_ON_GPU if "GPU" in plan.devices[0].upper() else _REACH_ON_CPU
-    by_memory = reach * trial.estimate.largest_batch_factor * hparams.batch_size
+    if (factor := trial.estimate.largest_batch_factor) is None:
+        raise Error("batch_size=auto needs a model that can be traced. Give a number instead.")
+    by_memory = reach * factor * hparams.batch_size
     # More than a step's share of the data would be of no use.
     whole = hparams.global_batch_size or plan.record.steps_per_epoch * plan.record.global_batch_size
     most = max(1, int(min(by_memory, math.ceil(whole / plan.replicas) / (1 - _MARGIN))))

@@ -255,6 +255,7 @@ class Loop:
         position = self.position
         self._collect_logs()
         position.wall_s = time.monotonic() - self.began
+        self.model.distribute_strategy.check_replicas(self.model)
         checkpoint = Checkpoint.of(self.model, position)
         if not checkpoint.is_finite():
             raise self._diverged("The weights are not finite")

@@ -82,7 +82,7 @@ class CorpusOptions(ReadingOptions):
     """The flags that a problem takes through `configure`."""
 
     train: list[str] | None = None
-    """Training data: a source and a target file, or a TSV or TMX; series; or an image folder."""
+    """Training data: a source and a target file, or a file of pairs; series; or images."""
     dev: list[str] | None = None
     """Dev data, in the same form. Without it, some training data is held out."""
     dev_fraction: float | None = None

@@ -86,7 +86,7 @@ def dry_run(options: TrainOptions) -> MemoryEstimate:
     with trial_plan(options) as plan:
         estimate = plan.estimate
     share = plan.hparams.global_batch_size / plan.replicas or math.inf
-    if largest := int(min(plan.hparams.batch_size, share) * estimate.largest_batch_factor):
+    if largest := int(min(plan.hparams.batch_size, share) * (estimate.largest_batch_factor or 0)):
         log.info(f"By the estimate, batch_size could be up to about {largest:,}.")
     return estimate
 

@@ -77,7 +77,7 @@ class T2TShards:
                     if "train" not in splits:
                         raise Error(
                             f"The shards {self.folder / self.name}-train* are empty. "
-                            "Delete them, and generate the data again."
+                            "Generate the data again."
                         )
                     saved = {s: encoders[s].save(staging, f"{folder.name}.vocab") for s in SIDES}
                     summary = {

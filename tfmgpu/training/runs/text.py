@@ -78,7 +78,7 @@ class TextRun(Run):
         """Return `loss`, `accuracy`, `bleu` and `chrf`.
 
         Args:
-            test: A source and a reference file, or one TSV. The default is the problem's test
+            test: A source and a reference file, or one file of pairs. The default is the test
                 split, else its dev split.
             decode_hparams: Changes to the search, such as "beam_size=5".
             encoding: The files' encoding, where it cannot be told from their content.
@@ -188,7 +188,9 @@ def _read_encoders(folder: RunFolder, record: Record) -> dict[str, Vocabulary]:
 def _read_test(test: Any, encoding: str | None) -> list[tuple[str, str]]:
     paths = list(test) if isinstance(test, list | tuple) else [test]
     if len(paths) not in (1, 2):
-        raise Error(f"--test takes a source and a reference file, or one TSV; got {len(paths)}.")
+        raise Error(
+            f"--test takes a source and a reference file, or one file of pairs; got {len(paths)}."
+        )
     pairs = list(filter(any, read_parallel(*paths, encoding=encoding)))
     if not pairs:
         raise Error(f"--test {paths[0]} holds no sentences. Give a file with one on each line.")

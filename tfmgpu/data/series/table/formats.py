@@ -12,14 +12,13 @@ from pathlib import Path, PurePosixPath
 
 from tfmgpu.data import chunks as raw
 from tfmgpu.data.chunks import Chunks
-from tfmgpu.data.encoding import Decoder, ascii_compatible, checked
+from tfmgpu.data.encoding import checked, decoded
 from tfmgpu.data.series.table import delimited
 from tfmgpu.data.series.table.cells import Grid, check_bytes, option
 from tfmgpu.data.series.table.layout import Table, find_table
 from tfmgpu.data.series.table.spelling import Kind
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike
-from tfmgpu.log import log
 
 MAX_WORKBOOK_BYTES = 2**27
 _ROWS_OF_NOTES = 10  # A sheet with more rows of numbers than this is a table.
@@ -109,17 +108,14 @@ def _refuse_other_formats(head: bytes, source: str) -> None:
 def _text(data: bytes, source: str, encoding: str | None) -> str:
     _refuse_other_formats(data[:512], source)
     pieces = (data[at : at + raw.CHUNK_BYTES] for at in range(0, len(data), raw.CHUNK_BYTES))
-    text = _gathered(ascii_compatible(raw.unpacked(pieces, source), source, encoding), source)
-    _refuse_other_formats(text[:512], source)
-    text = text.rstrip(b"\0")  # Data loggers leave their files padded.
-    if (zero := text.find(0)) >= 0:
-        line = text.count(b"\n", 0, zero) + 1
+    data = _gathered(raw.unpacked(pieces, source), source)
+    # `cat` leaves byte-order marks within a file, and data loggers leave their files padded.
+    text = "".join(decoded(iter([data]), source, encoding)).replace("\ufeff", "").rstrip("\0")
+    _refuse_other_formats(text[:512].encode(), source)
+    if (zero := text.find("\0")) >= 0:
+        line = text.count("\n", 0, zero) + 1
         raise Error(f"{source} is binary or damaged: line {line} has a zero byte. {_SAVE}")
-    decoder = Decoder(source, encoding)
-    decoder.study(text, 1)
-    if notice := decoder.conclude():
-        log.warning(notice)
-    return decoder.decode(text, 1).replace("\ufeff", "")  # `cat` leaves marks within a file.
+    return text
 
 
 @contextmanager
