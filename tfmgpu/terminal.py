@@ -16,6 +16,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(_escape, text)
 
 
+def one_line(name: str) -> str:
+    """Return `name` as `printable` does, with its tabs and line breaks escaped too."""
+    return _CELL_BREAKS.sub(_escape, printable(name))
+
+
 def table(
     rows: Iterable[Iterable[object]], indent: str = "", right: Container[int] = ()
 ) -> list[str]:
@@ -26,7 +31,7 @@ def table(
 
     grid = Table.grid(padding=(0, 2))
     for row in rows:
-        grid.add_row(*(Text(_CELL_BREAKS.sub(_escape, printable(str(cell)))) for cell in row))
+        grid.add_row(*(Text(one_line(str(cell))) for cell in row))
     if not grid.rows:
         return []
     for number, column in enumerate(grid.columns):
@@ -36,4 +41,5 @@ def table(
 
 
 def _escape(match: re.Match[str]) -> str:
-    return ascii(match[0])[1:-1]
+    is_byte = "\udc80" <= match[0] <= "\udcff"
+    return f"\\x{ord(match[0]) & 0xFF:02x}" if is_byte else ascii(match[0])[1:-1]

@@ -16,7 +16,7 @@ import tfmgpu
 from tests.images.pictures import deepened, write_classes
 from tests.training.runs import command
 from tfmgpu.cli import main
-from tfmgpu.training.runs import scoring
+from tfmgpu.training.runs import base
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "my_images"
 CLASSES = ["blue", "green", "red"]
@@ -98,13 +98,13 @@ def test_training_scores_a_fixed_sample_and_runs_the_model_once_a_batch(run, mon
     keras_loss = run.model.evaluate(run._batches(problem, "eval", data_dir), verbose=0)[0]
     assert run._dev_scores(problem, data_dir)["loss"] == pytest.approx(keras_loss, rel=1e-5)
     seen, predict = [], run.model.predict_on_batch
-    monkeypatch.setattr(scoring, "DEV_SAMPLE", 3)
+    monkeypatch.setattr(base, "DEV_SAMPLE", 3)
     monkeypatch.setattr(run.model, "predict_on_batch", lambda x: seen.append(x) or predict(x))
     monkeypatch.setattr(run.model, "test_on_batch", None)
     assert run._dev_scores(problem, data_dir) == run._dev_scores(problem, data_dir)
     assert run._dev_samples(problem, data_dir)["confusion"] == np.eye(3).tolist()
     assert list(map(len, seen)) == [3, 3]
-    assert caplog.text.count("a fixed sample of 3 of the 6 dev images") == 1
+    assert caplog.text.count("a fixed sample of 3 of the 6 dev examples") == 1
     assert run.evaluate()["examples"] == 9
 
 

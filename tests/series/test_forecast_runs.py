@@ -18,7 +18,7 @@ from tests.training.runs import command
 from tfmgpu.cli import main
 from tfmgpu.data import SeriesSpec
 from tfmgpu.models.build import make_model
-from tfmgpu.training.runs import scoring, series_scores
+from tfmgpu.training.runs import base, series_scores
 
 WAVE = "=wave $\\frac$"  # A formula to a spreadsheet, and broken mathtext to matplotlib.
 DATES = pd.bdate_range("2022-01-03", periods=403, name="Date")
@@ -144,13 +144,13 @@ def test_a_file_name_need_not_be_utf8(cli, tmp_path):
 def test_training_scores_a_fixed_sample_and_runs_the_model_once_a_batch(run, monkeypatch, caplog):
     problem, _, data_dir = run._held_out()
     whole, seen, predict = run.evaluate(), [], run.model.predict_on_batch
-    monkeypatch.setattr(scoring, "DEV_SAMPLE", 30)
+    monkeypatch.setattr(base, "DEV_SAMPLE", 30)
     monkeypatch.setattr(run.model, "predict_on_batch", lambda x: seen.append(x) or predict(x))
     monkeypatch.setattr(run.model, "test_on_batch", None)
     first, second = (run._dev_scores(problem, data_dir) for _ in range(2))
     assert first == second and len(np.unique(seen[0], axis=0)) == 30 == sum(map(len, seen)) / 2
     assert first["baseline_mse"] == pytest.approx(whole["baseline_mse"], rel=0.3)
-    assert caplog.text.count("a fixed sample of 30 of the 78 dev windows") == 1
+    assert caplog.text.count("a fixed sample of 30 of the 78 dev examples") == 1
     assert run.evaluate() == whole and whole["examples"] == 78
 
 

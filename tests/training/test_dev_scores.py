@@ -10,7 +10,7 @@ import tfmgpu
 from tests.training.cheap_model import CHEAP
 from tests.training.runs import lines, toy_flags
 from tfmgpu.training import progress
-from tfmgpu.training.runs import text
+from tfmgpu.training.runs import base, text
 from tfmgpu.training.runs.text_scores import Scorer
 
 
@@ -41,7 +41,7 @@ def test_a_given_tokenizer_wins():
 
 def test_a_large_dev_set_is_sampled_once_and_for_all(tmp_path, monkeypatch, caplog):
     """The dev set is sorted, so that its start would be no fair sample. It is also Chinese."""
-    monkeypatch.setattr(text, "_DEV_PAIRS", 100)
+    monkeypatch.setattr(base, "DEV_SAMPLE", 100)
     monkeypatch.setattr(text, "_BLEU_SENTENCES", 4)
     corpus = tmp_path / "pairs.tsv"
     corpus.write_text("cat\t猫\n" * 200 + "dog\t狗狗\n" * 200, "utf-8")
@@ -58,7 +58,7 @@ def test_a_large_dev_set_is_sampled_once_and_for_all(tmp_path, monkeypatch, capl
     run = tfmgpu.train(**flags)
     first, second = scored
     assert first == second and len(first) == 100 and 35 < first.count(first[0]) < 65
-    assert caplog.text.count("sample of 100 of the 400 dev pairs") == 1
+    assert caplog.text.count("sample of 100 of the 400 dev examples") == 1
     assert caplog.text.count("tokenizer zh") == 1 and len(lines(run, "dev")) == 2
     assert run.evaluate(decode_hparams="beam_size=1,extra_length=1")["examples"] == 400
     assert len(scored[-1]) == 400

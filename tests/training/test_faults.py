@@ -72,7 +72,7 @@ def test_names_that_are_not_utf_8_simply_work(tmp_path, capsys):
     flags = toy_flags(folder, **CHEAP, train_steps=7, profile=True)
     del flags["hparams"]
     assert main(command("train", flags)) == 0
-    assert r"caf\udce9/run is at step 7" in capsys.readouterr().out
+    assert r"caf\xe9/run is at step 7" in capsys.readouterr().out
     record = json.loads((folder / "run" / "run.json").read_text("utf-8"))
     assert record["problem_options"]["train"] == list(map(str, flags["train"]))
     assert list(folder.glob("run/tensorboard/train/plugins/profile/*/*.pb"))

@@ -38,6 +38,14 @@ class FileVersion(NamedTuple):
 _checksums: dict[FileVersion, str] = {}  # What this process has read.
 
 
+def checksum(path: Path) -> str:
+    """Return a file's SHA-256. Each version of a file is read once."""
+    if (version := FileVersion.of(path)) not in _checksums:
+        with path.open("rb") as file:
+            _checksums[version] = hashlib.file_digest(file, "sha256").hexdigest()
+    return _checksums[version]
+
+
 class DataFolder:
     """The files of the problem `name` in `path`, which other problems and files may share."""
 
@@ -204,20 +212,17 @@ class DataFolder:
                 )
 
     def _first_damaged(self, expected: dict[str, Any]) -> Path | None:
-        """Return a file whose size or checksum is wrong. Each version of a file is read once."""
-        versions = {}
-        for name, description in expected.items():
-            path = self.path / name
-            if not path.is_file() or (version := FileVersion.of(path)).size != description["bytes"]:
+        """Return a file whose size or checksum is wrong."""
+        paths = {self.path / name: description for name, description in expected.items()}
+        for path, description in paths.items():
+            if not path.is_file() or path.stat().st_size != description["bytes"]:
                 return path
-            versions[version] = description["sha256"]
-        unread = [version for version in versions if version not in _checksums]
-        if (size := sum(version.size for version in unread)) >= _BYTES_WORTH_A_NOTICE:
-            log.info(f"Checking {size / 2**30:,.1f} GiB of data in {self.path}.")
+        unread = sum(v.size for v in map(FileVersion.of, paths) if v not in _checksums)
+        if unread >= _BYTES_WORTH_A_NOTICE:
+            log.info(f"Checking {unread / 2**30:,.1f} GiB of data in {self.path}.")
         with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-            found = pool.map(_sha256, (version.path for version in unread))
-            _checksums.update(zip(unread, found, strict=True))
-        return next((v.path for v, sha256 in versions.items() if _checksums[v] != sha256), None)
+            found = dict(zip(paths, pool.map(checksum, paths), strict=True))
+        return next((path for path in paths if found[path] != paths[path]["sha256"]), None)
 
 
 def _try_lock(file: IO[Any], operation: int) -> bool:
@@ -235,9 +240,4 @@ def _describe(path: Path) -> dict[str, Any]:
     """Return a new file's entry in the manifest, once the file is safely on the disk."""
     with path.open("rb") as file:
         os.fsync(file.fileno())
-    return {"bytes": path.stat().st_size, "sha256": _sha256(path)}
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return {"bytes": path.stat().st_size, "sha256": checksum(path)}

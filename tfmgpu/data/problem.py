@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -38,6 +39,7 @@ class Problem:
     default_model: str | None = None
     data_options: tuple[str, ...] = ()
     _keeps_data = False
+    _sample_size: int | None = None
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -146,6 +148,12 @@ class Problem:
     def count(self, batch: Any) -> dict[str, tf.Tensor]:
         """Return a batch's totals, such as "examples", as int64 scalars."""
         raise self._missing("count")
+
+    def _sampled(self, size: int) -> Self:
+        """Return this problem with a fixed sample of `size` examples as its dev and test splits."""
+        view = copy.copy(self)
+        view._sample_size = size
+        return view
 
     @contextlib.contextmanager
     def _using_data(self, data_dir: PathLike, data_id: str) -> Iterator[Callable[[], None]]:

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from tfmgpu.cli import streams, text
-from tfmgpu.cli.kinds.cells import escaped
 from tfmgpu.cli.output import Output
 from tfmgpu.cli.run_options import EvaluateOptions, PredictOptions
 from tfmgpu.data.images import decoding, layout
 from tfmgpu.errors import Error
 from tfmgpu.files import explaining_os_errors
 from tfmgpu.log import log
+from tfmgpu.terminal import one_line
 
 _MOST_CLASSES_IN_A_MATRIX = 40
 
@@ -54,7 +54,7 @@ def scores(result: dict[str, Any]) -> Iterator[str]:
     for number, (name, accuracy) in enumerate(result["class_accuracy"].items()):
         counts = result["confusion"][number]
         share = "-" if accuracy is None else f"{accuracy:.1%}"
-        rows.append([number, escaped(name), sum(counts), share, *counts * with_matrix])
+        rows.append([number, name, sum(counts), share, *counts * with_matrix])
     yield ""
     if with_matrix:
         yield "Confusion matrix: a row is the true class, and a numbered column the predicted one."
@@ -65,7 +65,7 @@ def scores(result: dict[str, Any]) -> Iterator[str]:
 
 def data(summary: dict[str, Any]) -> Iterator[str]:
     yield from text.splits(summary)
-    classes = list(map(escaped, summary["classes"]))
+    classes = list(map(one_line, summary["classes"]))
     more = ", ..." if classes[_MOST_CLASSES_IN_A_MATRIX:] else "."
     yield f"{len(classes):,} classes: {', '.join(classes[:_MOST_CLASSES_IN_A_MATRIX])}{more}"
 
@@ -105,5 +105,5 @@ def _path(line: str) -> str:
 
 def _cell(value: Any) -> str:
     """Return text that stays in its cell, and that no spreadsheet takes for a formula."""
-    cell = "" if value is None else escaped(str(value))
+    cell = "" if value is None else one_line(str(value))
     return "'" + cell if re.match(r'[=@"]|[+-](?!\d+$)', cell) else cell

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from tfmgpu.cli import streams, text
-from tfmgpu.cli.kinds.cells import escaped
 from tfmgpu.cli.output import Output
 from tfmgpu.cli.run_options import EvaluateOptions, PredictOptions
 from tfmgpu.data.series.problem import READING
 from tfmgpu.errors import Error
 from tfmgpu.log import log
+from tfmgpu.terminal import one_line
 from tfmgpu.training.options import ReadingOptions
 
 _ERRORS = ("mse", "mae", "baseline_mse", "baseline_mae")
@@ -50,7 +50,7 @@ def scores(result: dict[str, Any]) -> Iterator[str]:
     if len(result["targets"]) > 1:
         rows = [
             [
-                escaped(name),
+                name,
                 *(f"{own[key]:.4g}" for key in _ERRORS),
                 "yes" if own["beats_baseline"] else "no",
             ]
@@ -74,11 +74,8 @@ def _plot_path(options: PredictOptions) -> Path:
         if (plot := series_plot.check_path(options.plot)).resolve() in _series_files(options):
             raise Error(f"--plot={options.plot} is a file of the series too. Name another.")
         return plot
-    if options.decode_to_file not in (None, "-"):
-        target = Path(str(options.decode_to_file)).expanduser()
-        # /dev/stdout is a link, perhaps to a plain file.
-        if not target.is_symlink() and (target.is_file() or not target.exists()):
-            return target.with_suffix(".png")
+    if (target := options.decode_to_file) and target != "-" and streams.is_replaceable(target):
+        return Path(target).expanduser().with_suffix(".png")
     return Path(options.output_dir).expanduser() / "forecast.png"
 
 
@@ -121,7 +118,7 @@ def _as_text(label: Any) -> Any:
     """Keep a terminal from acting on a name, and a spreadsheet from taking it for a formula."""
     if not isinstance(label, str):
         return label
-    name = escaped(label)
+    name = one_line(label)
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
 
 

@@ -60,7 +60,6 @@ class ImageProblem(Problem):
     allow_flips = True
     _given_shape: decoding.Shape | None = None
     _given_range: list[int] | None = None  # Of 16-bit values. Like the shape, a run hands it down.
-    _sample_size: int | None = None  # The most images of a dev or test split.
 
     def spec(self, data_dir: PathLike, hparams: HParams | None = None) -> ImageSpec:
         """Return the classes, and the shape of the images under the hparam `image_size`."""

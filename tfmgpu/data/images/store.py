@@ -6,7 +6,6 @@ with its checksum in `NAME.HxWxC-ID.sha256`.
 """
 
 import array
-import functools
 import glob
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfmgpu import files
-from tfmgpu.data.folder import DataFolder
+from tfmgpu.data.folder import DataFolder, checksum
 from tfmgpu.data.images.decoding import Shape, Unreadable, fit
 from tfmgpu.data.images.depth import RANGE, Scale
 from tfmgpu.data.problem import SPLITS
@@ -144,20 +143,8 @@ def _resized(source: Path, shapes: np.ndarray, shape: Shape) -> Iterator[bytes]:
 
 
 def _is_intact(path: Path) -> bool:
-    checksum = path.with_suffix(".sha256")
-    return path.is_file() and checksum.is_file() and checksum.read_bytes() == _hash(path).encode()
-
-
-def _hash(path: Path) -> str:
-    """Return a file's SHA-256. It is read once, and not again for each evaluation."""
-    status = path.stat()
-    return _hash_of_version(path, status.st_ino, status.st_size, status.st_ctime_ns)
-
-
-@functools.lru_cache(16)
-def _hash_of_version(path: Path, *version: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    stored = path.with_suffix(".sha256")
+    return path.is_file() and stored.is_file() and stored.read_bytes() == checksum(path).encode()
 
 
 def _check_classes(index: np.ndarray, classes: list[str], all_known: bool) -> None:

@@ -75,7 +75,6 @@ class TimeSeriesProblem(Problem):
     standardized_scores = False
 
     _inherited: Mapping[str, Any] | None = None
-    _sample_size: int | None = None  # The most windows of a dev or test split.
 
     def source_data_files(self, split: str) -> Any:
         """Return a split's series, each a path or a pandas frame.

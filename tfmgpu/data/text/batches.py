@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from tfmgpu.data.background import call_python, prefetched
 from tfmgpu.data.folder import DataFolder
+from tfmgpu.data.sampling import fixed_sample
 from tfmgpu.data.share import WHOLE, Share
-from tfmgpu.data.shuffle import permute
 from tfmgpu.data.text.examples import EncodedPair, Examples, Ranking, read_classes, read_lengths
 from tfmgpu.data.text.layouts import (
     BatchSize,
@@ -77,9 +77,7 @@ def evaluation_dataset(
     """Return one pass over a split, in order; or over a fixed sample of `most_pairs` of it."""
     require_int("start_step", start_step, minimum=0)
     lengths, examples = read_lengths(folder, split), Examples(folder, split)
-    if most_pairs is None or len(lengths) <= most_pairs:
-        return _one_pass(lengths, examples.read, size, start_step)
-    sample = np.sort(permute(np.arange(most_pairs), len(lengths), key=0))
+    sample = fixed_sample(len(lengths), most_pairs)
     return _one_pass(lengths[sample], lambda n: examples.read(sample[n]), size, start_step)
 
 

@@ -1,7 +1,6 @@
 """The reading half of a text problem: batches, text and vocabularies from its data folder."""
 
 from collections.abc import Iterator, Mapping
-from copy import copy as shallow_copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -39,7 +38,6 @@ class StoredText(Problem):
     kind = "text"
     default_model = "transformer"
     was_reversed = was_copy = False
-    _sample_size: int | None = None  # The most pairs in a pass over "eval" or "test".
 
     def with_suffixes(self, reverse: bool, copy: bool) -> Self:
         """Return this problem as NAME_rev, NAME_copy or both. They read this one's files.
@@ -126,12 +124,6 @@ class StoredText(Problem):
     def count(self, batch: Any) -> dict[str, tf.Tensor]:
         """Return a batch's "examples" and "tokens": target tokens with EOS, without padding."""
         return batches.count_batch(batch)
-
-    def _sampled(self, size: int) -> Self:
-        """Return this problem with a fixed sample of `size` pairs as its eval and test batches."""
-        view = shallow_copy(self)
-        view._sample_size = size
-        return view
 
     def _check_data(self, data_dir: PathLike, data_id: str) -> None:
         super()._check_data(data_dir, data_id)

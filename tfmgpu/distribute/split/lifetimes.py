@@ -52,7 +52,8 @@ def uses(
         read = [buffers[key] for key in [*keys, internals.forward_op(op)] if key in buffers]
         written: dict[Hashable, int] = {op: sizes.inside(op, unknown_axis)}
         for tensor in op.outputs:
-            if sizes.storage(tensor) is tensor and tensor.ref() not in left_out:
+            is_view = sizes.storage(tensor) is not tensor
+            if not is_view and tensor.ref() not in left_out:
                 size = sizes.of_tensor(tensor, unknown_axis)
                 if time >= 0 and not tensor.shape.is_fully_defined():
                     # Gradients often lose their static shape, but seldom grow.

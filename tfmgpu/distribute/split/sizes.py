@@ -89,7 +89,7 @@ def _inside_cudnn(op: tf.Operation, unknown_axis: int) -> int:
         return widening * _CUDNN_VALUES_PER_OUTPUT * of_tensor(op.outputs[0], unknown_axis)
     if not is_widened:
         return 0
-    forward = internals.forward_op(op)
+    forward = internals.forward_op(op) or op
     sequences = sum(of_tensor(x, unknown_axis) for x in (forward.inputs[0], forward.outputs[0]))
     return 2 * widening * sequences + _inside_cudnn(forward, unknown_axis)
 

@@ -15,6 +15,24 @@ from tfmgpu.log import log
 from tfmgpu.training.folder import Record, RunFolder
 from tfmgpu.training.metrics import read_metrics
 
+DEV_SAMPLE = 10_000
+
+
+class Means:
+    """The loss and metrics over several batches, with every target counting alike."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = {}
+        self._weight = 0.0
+
+    def add(self, logs: dict[str, float], weight: float) -> None:
+        self._weight += weight
+        for name, value in logs.items():
+            self._sums[name] = self._sums.get(name, 0.0) + weight * value
+
+    def result(self) -> dict[str, float]:
+        return {name: total / self._weight for name, total in self._sums.items()}
+
 
 class Run(abc.ABC):
     """A trained model, with what it needs to predict. `tfmgpu.load` and `tfmgpu.train` give one.
@@ -33,6 +51,7 @@ class Run(abc.ABC):
         self.output_dir: Path = folder.path
         self._folder, self._record = folder, record
         self._batches_scored = 0  # In all, as a sign of progress.
+        self._has_mentioned_sample = False
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -57,7 +76,7 @@ class Run(abc.ABC):
 
     def _dev_scores(self, problem: Any, data_dir: Path) -> dict[str, float]:
         """Return the numbers of a dev line in the log. In a cluster, all workers call it."""
-        return self._weighted_means(self._batches(problem, "eval", data_dir))
+        return self._weighted_means(self._dev_batches(problem, data_dir))
 
     def _dev_samples(self, problem: Any, data_dir: Path) -> dict[str, Any]:
         """Return, as JSON, what the report shows of the dev data. It follows `_dev_scores`."""
@@ -85,17 +104,25 @@ class Run(abc.ABC):
         replicas = self.model.distribute_strategy.num_replicas_in_sync
         return problem.dataset(split, data_dir, self.hparams, num_replicas=replicas)
 
+    def _dev_batches(self, problem: Problem, data_dir: Path) -> Any:
+        """Return the batches that training scores: the dev split, or a sample of a large one."""
+        examples = problem.summary(data_dir)["splits"]["eval"]["examples"]
+        if examples > DEV_SAMPLE and not self._has_mentioned_sample:
+            self._has_mentioned_sample = True
+            log.info(
+                f"Evaluation during training uses a fixed sample of {DEV_SAMPLE:,} of the "
+                f"{examples:,} dev examples. `tfmgpu evaluate` scores all of them."
+            )
+        return self._batches(problem._sampled(DEV_SAMPLE), "eval", data_dir)
+
     def _weighted_means(self, batches: Iterable[Any]) -> dict[str, float]:
         """Return the loss and metrics with every target counting alike, however it was batched."""
-        logs, weights = [], []
+        means = Means()
         for x, y, sample_weight in batches:
-            logs.append(self.model.test_on_batch(x, y, sample_weight, return_dict=True))
-            weights.append(float(np.sum(sample_weight)))
+            logs = self.model.test_on_batch(x, y, sample_weight, return_dict=True)
+            means.add(logs, float(np.sum(sample_weight)))
             self._batches_scored += 1
-        return {
-            name: float(np.average([one[name] for one in logs], weights=weights))
-            for name in logs[0]
-        }
+        return means.result()
 
     def _own_problem(self) -> Any:
         """Return the problem as it was configured for training."""

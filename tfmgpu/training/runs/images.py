@@ -17,7 +17,8 @@ from tfmgpu.errors import Error
 from tfmgpu.files import PathLike, explaining_os_errors
 from tfmgpu.log import log
 from tfmgpu.training.folder import RunFolder
-from tfmgpu.training.runs.scoring import Means, OutputScoredRun
+from tfmgpu.training.runs.base import Means
+from tfmgpu.training.runs.scoring import OutputScoredRun
 
 _MOST_CLASSES_IN_A_REPORT = 200
 _ADVICE_ON_RANGE = "Give images with the values that the run was trained on, or train on these."
@@ -142,7 +143,7 @@ class ImageRun(OutputScoredRun):
         return _batch([np.zeros(self.spec.shape, np.uint8)], [0])
 
     def _dev_scores(self, problem: Any, data_dir: Path) -> dict[str, float]:
-        means, self._dev_pairs = self._scores(self._dev_batches(problem, data_dir, "images"))
+        means, self._dev_pairs = self._scores(self._dev_batches(problem, data_dir))
         return means
 
     def _dev_samples(self, problem: Any, data_dir: Path) -> dict[str, Any]:

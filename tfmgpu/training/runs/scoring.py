@@ -1,19 +1,15 @@
 """Runs that are scored from the model's outputs, which then give the loss too."""
 
-import copy
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from tfmgpu.log import log
 from tfmgpu.models.objectives import objective_for
-from tfmgpu.training.runs.base import Run
+from tfmgpu.training.runs.base import Means, Run
 
-DEV_SAMPLE = 10_000
 _STEP_METHODS = ("test_step", "predict_step", "compute_loss", "compute_metrics")
 
 
@@ -26,40 +22,8 @@ class Result(NamedTuple):
     outputs: np.ndarray
 
 
-class Means:
-    """The loss and metrics over several batches, with every target counting alike."""
-
-    def __init__(self) -> None:
-        self._sums: dict[str, float] = {}
-        self._weight = 0.0
-
-    def add(self, logs: dict[str, float], weight: float) -> None:
-        self._weight += weight
-        for name, value in logs.items():
-            self._sums[name] = self._sums.get(name, 0.0) + weight * value
-
-    def result(self) -> dict[str, float]:
-        return {name: total / self._weight for name, total in self._sums.items()}
-
-
 class OutputScoredRun(Run):
     """What the runs on images and on series share."""
-
-    _batches_scored = 0
-    _has_mentioned_sample = False
-
-    def _dev_batches(self, problem: Any, data_dir: Path, unit: str) -> Iterable[Any]:
-        """Return the batches that training scores: the dev split, or a sample of a large one."""
-        examples = problem.summary(data_dir)["splits"]["eval"]["examples"]
-        if examples > DEV_SAMPLE and not self._has_mentioned_sample:
-            self._has_mentioned_sample = True
-            log.info(
-                f"Evaluation during training uses a fixed sample of {DEV_SAMPLE:,} of the "
-                f"{examples:,} dev {unit}. `tfmgpu evaluate` scores all of them."
-            )
-        sampled = copy.copy(problem)
-        sampled._sample_size = DEV_SAMPLE
-        return self._batches(sampled, "eval", data_dir)
 
     def _results(self, batches: Iterable[Any], means: Means) -> Iterator[Result]:
         """Yield the outputs for each batch, and add its loss to `means`."""

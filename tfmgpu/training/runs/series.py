@@ -23,7 +23,8 @@ from tfmgpu.errors import Error, unknown_name
 from tfmgpu.log import log
 from tfmgpu.training.folder import Record, RunFolder
 from tfmgpu.training.runs import series_scores
-from tfmgpu.training.runs.scoring import Means, OutputScoredRun
+from tfmgpu.training.runs.base import Means
+from tfmgpu.training.runs.scoring import OutputScoredRun
 
 _SAMPLE_TARGETS, _SAMPLE_ROWS = 4, 500
 _PLAIN_SKILL = 0.7  # Of the naive error. Chance seldom gets below it, however short the series.
@@ -120,7 +121,7 @@ class SeriesRun(OutputScoredRun):
         return serve
 
     def _dev_scores(self, problem: TimeSeriesProblem, data_dir: Path) -> dict[str, float]:
-        means, scores = self._scores(self._dev_batches(problem, data_dir, "windows"))
+        means, scores = self._scores(self._dev_batches(problem, data_dir))
         verdict = {"beats_baseline": int(scores["beats_baseline"])}
         return means | {name: scores[name] for name in ("mse", "mae", "baseline_mse")} | verdict
 

@@ -22,7 +22,6 @@ DecodeHParams = str | dict[str, Any] | None
 
 # Dev BLEU is a quick sign of progress; `evaluate` gives the real figure.
 _BLEU_SENTENCES = 500
-_DEV_PAIRS = 10_000  # For the dev loss during training.
 _SAMPLES = 10
 _BLEU_SEARCH = "beam_size=1,extra_length=30,batch_size=128"
 
@@ -135,13 +134,8 @@ class TextRun(Run):
         sources, references = zip(*pairs, strict=True)
         if self._dev_scorer is None:  # The first evaluation.
             self._dev_scorer = Scorer(references)
-            if (count := problem.summary(data_dir)["splits"]["eval"]["examples"]) > _DEV_PAIRS:
-                log.info(
-                    f"The dev loss during training is on a fixed sample of {_DEV_PAIRS:,} of the "
-                    f"{count:,} dev pairs. `tfmgpu evaluate` scores them all."
-                )
         # The loss comes before BLEU, as it also makes periodic replicas show their average.
-        means = super()._dev_scores(problem._sampled(_DEV_PAIRS), data_dir)
+        means = super()._dev_scores(problem, data_dir)
         translations = self._translate_as_team(sources)
         shown = zip(sources[:_SAMPLES], references, translations, strict=False)
         self._samples = [{"source": s, "reference": r, "output": o} for s, r, o in shown]
