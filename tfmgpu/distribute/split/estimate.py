@@ -16,6 +16,7 @@ from tfmgpu.distribute.split import sizes
 from tfmgpu.distribute.split.partition import KINDS, Costs
 from tfmgpu.distribute.split.survey import Unit, survey
 from tfmgpu.errors import Error
+from tfmgpu.terminal import table
 
 _STATE = ("weights", "gradients", "slots")
 
@@ -81,12 +82,7 @@ class MemoryEstimate:
                 listed = [x for x in self._layers[device] if x["weights"] or x["activations"]]
                 rows += [[*row(f"  {x['name']}", x), ""] for x in listed]
             before = self._layers[device]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-            for name, *cells in rows
-        ]
-        return "\n".join([*lines, self._verdict()])
+        return "\n".join([*table(rows, right=range(1, len(rows[0]))), self._verdict()])
 
     __repr__ = __str__
 

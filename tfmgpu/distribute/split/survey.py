@@ -170,7 +170,7 @@ def _traced_if_possible(model: keras.Model, batch: Batch | None) -> list[Unit]:
         return _traced(model, batch, with_loss=False)
     except Exception as error:
         kind = type(error).__name__
-        log.info(f"Tracing {model.name!r} raised {kind}, so its activations are not counted.")
+        log.info(f"Tracing {model.name!r} raised {kind}, so its activations are unknown.")
         return []
 
 
