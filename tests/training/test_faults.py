@@ -12,7 +12,7 @@ import pytest
 
 import tfmgpu
 from tests.training.cheap_model import CHEAP
-from tests.training.runs import command, toy_flags
+from tests.training.runs import AfterStep, command, toy_flags
 from tfmgpu.cli import main
 from tfmgpu.terminal import table
 
@@ -139,3 +139,15 @@ def test_a_table_aligns_wide_characters_and_keeps_text_as_text():
         r" a\nb\x1b     30",
     ]
     assert table([]) == []
+
+
+def test_replicas_that_have_come_apart_are_not_saved(tmp_path):
+    def spoil_one_copy(model, step):
+        if step == 3:
+            copy = model.trainable_weights[0].value.values[1]
+            copy.assign(2 * copy)
+
+    flags = toy_flags(tmp_path, **CHEAP, cpu_devices=2, train_steps=4, save_every=2)
+    with pytest.raises(tfmgpu.Error, match="copies of .* differ"):
+        tfmgpu.train(**flags, callbacks=[AfterStep(spoil_one_copy)])
+    assert len(list((tmp_path / "run" / "checkpoints").iterdir())) == 1

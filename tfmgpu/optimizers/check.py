@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tfmgpu.errors import Error
 from tfmgpu.optimizers.gradients import as_variables, compute_gradients
+from tfmgpu.terminal import table
 
 _ELEMENTS = 32  # A larger variable has this many checked, and random directions for the rest.
 _DIRECTIONS = 4
@@ -49,14 +50,11 @@ class GradientCheck:
         return self.ok
 
     def __str__(self) -> str:
-        width = max(len(name) for name in ["variable", *(row.name for row in self._rows)])
-        lines = [f"{'variable':{width}}  {'computed':>12}  {'numerical':>12}  {'error':>8}"]
-        lines += [
-            f"{row.name:{width}}  {row.computed:12.5g}  {row.numerical:12.5g}  {row.error:8.1e}  "
-            + ("ok" if row.ok else "WRONG")
-            for row in self._rows
-        ]
-        return "\n".join(lines)
+        rows = [["variable", "computed", "numerical", "error"]]
+        for row in self._rows:
+            figures = f"{row.computed:.5g}", f"{row.numerical:.5g}", f"{row.error:.1e}"
+            rows.append([row.name, *figures, "ok" if row.ok else "WRONG"])
+        return "\n".join(table(rows, right=[1, 2, 3]))
 
     __repr__ = __str__
 
