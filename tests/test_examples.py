@@ -24,6 +24,7 @@ def test_the_demo_translates_unseen_sentences(tmp_path, monkeypatch):
     assert "8 of 8 are correct" in python(EXAMPLES / "demo.py", cwd=tmp_path).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", sorted(file.name for file in EXAMPLES.glob("keras_*.py")))
 def test_keras_examples(script, tmp_path):
     assert python(EXAMPLES / script, cwd=tmp_path).stdout

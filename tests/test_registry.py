@@ -72,6 +72,7 @@ def test_a_bad_usr_dir_is_explained(tmp_path, file, code, message):
         registry.import_usr_dir(tmp_path)
 
 
+@pytest.mark.slow
 def test_other_packages_register_through_the_entry_point(tmp_path):
     info = tmp_path / "plugin-1.0.dist-info"
     info.mkdir()

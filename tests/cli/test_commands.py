@@ -57,6 +57,7 @@ def test_decode_writes_a_line_for_each_line(trained, tmp_path, caplog):
     assert "Line 4 is too long" in caplog.text
 
 
+@pytest.mark.slow
 def test_decode_answers_each_line_of_a_pipe_as_it_comes(trained):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
     with subprocess.Popen([*TFMGPU, "predict", *trained[1]], **pipes) as process:
@@ -77,6 +78,7 @@ def test_evaluate_scores_what_decode_writes(trained, tmp_path, capsys, monkeypat
     assert scores["chrf"] == sacrebleu.corpus_chrf(outputs, references).score
 
 
+@pytest.mark.slow
 def test_evaluate_joins_pieces_and_takes_another_tokenizer(trained, tmp_path, capsys, caplog):
     source, reference = write_corpus(tmp_path, "test", 30, seed=9)
     words = reference.read_text("utf-8").replace("tre", "tre,")

@@ -10,15 +10,16 @@ from tests.cluster.workers import Workers, python, run_workers
 slow = pytest.mark.slow
 
 
+@slow
 @pytest.mark.parametrize(
     ("size", "how", "victim", "doing", "cause"),
     [
         (2, "kill", 0, "--gathering", "is lost"),
-        pytest.param(3, "kill", 2, "--busy", "is lost", marks=slow),
-        pytest.param(3, "freeze", 1, "--gathering", "is lost", marks=slow),
-        pytest.param(2, "freeze", 0, "--busy", "is lost", marks=slow),
-        pytest.param(2, "raise", 1, "--busy", "has failed", marks=slow),
-        pytest.param(2, "return", 0, "--own-loop", "ended while", marks=slow),
+        (3, "kill", 2, "--busy", "is lost"),
+        (3, "freeze", 1, "--gathering", "is lost"),
+        (2, "freeze", 0, "--busy", "is lost"),
+        (2, "raise", 1, "--busy", "has failed"),
+        (2, "return", 0, "--own-loop", "ended while"),
     ],
 )
 def test_the_others_end_and_name_it(size, how, victim, doing, cause):

@@ -192,6 +192,7 @@ def test_mistakes_are_named(data, tmp_path):
             problem.dataset(split, place, settings)
 
 
+@pytest.mark.slow
 def test_datagen_starts_no_runtime_and_a_program_ends_while_prefetching(tmp_path):
     script = """
 import sys, tensorflow as tf, tfmgpu

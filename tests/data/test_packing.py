@@ -62,6 +62,7 @@ def test_the_plan_does_not_grow_with_the_corpus():
     assert len(plan_packing(classes, 2048).first_rows) < 4 * len(classes)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs the real corpora")
 @pytest.mark.parametrize(
     ("source", "target", "width"),

@@ -279,6 +279,7 @@ def test_reading_does_not_import_tensorflow():
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs the real corpora")
 @pytest.mark.parametrize(
     ("names", "encoding", "count"),

@@ -176,6 +176,7 @@ def test_a_script_with_a_limit_still_runs_without_gpus(cpu_machine, caplog):
     assert "memory_limit has no effect" in caplog.text
 
 
+@pytest.mark.slow
 def test_in_a_real_process_nothing_starts_tensorflow_early():
     program = """
 import sys, tfmgpu.devices as devices

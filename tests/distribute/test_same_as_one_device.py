@@ -238,6 +238,7 @@ def half_precision():
     return mlp(layers.Dense(3, dtype="mixed_float16"), optimizer=optimizer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [quick_if(seed < 3, seed) for seed in range(6)])
 def test_drawn_models(seed):
     random = np.random.default_rng(seed)

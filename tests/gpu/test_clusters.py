@@ -21,6 +21,7 @@ STRATEGIES = {
 }
 
 
+@pytest.mark.slow
 @two_by_two
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_fit_evaluate_and_predict(name):
@@ -39,6 +40,7 @@ def test_a_short_batch_may_leave_a_worker_idle():
         fit(model, *regression(6), batch_size=4, epochs=1)
 
 
+@pytest.mark.slow
 @two_by_two
 @pytest.mark.parametrize("build", [tagger, own_step, synchronized])
 def test_steps_in_which_replicas_meet(build):

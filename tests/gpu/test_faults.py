@@ -20,16 +20,17 @@ slow = pytest.mark.slow
 STALLS_SOON = {"TFMGPU_STALL_TIMEOUT": "1"}
 
 
+@slow
 @needs_simulator
 @pytest.mark.parametrize(
     ("workers", "gpus", "fault", "message"),
     [
         (1, 2, "nccl_hangs", "NCCL between the GPUs did not finish within 9 s"),
-        pytest.param(1, 2, "nccl_sums_wrongly", "NCCL between the GPUs gave a wrong", marks=slow),
-        pytest.param(1, 2, "peer_copies_are_lost", "A copy between the GPUs gave a", marks=slow),
-        pytest.param(2, 2, "nccl_hangs", "NCCL between the workers did not finish", marks=slow),
-        pytest.param(2, 2, "nccl_fails", "NCCL between the workers failed", marks=slow),
-        pytest.param(2, 4, "nccl_fails", "NCCL between the workers failed", marks=slow),
+        (1, 2, "nccl_sums_wrongly", "NCCL between the GPUs gave a wrong"),
+        (1, 2, "peer_copies_are_lost", "A copy between the GPUs gave a"),
+        (2, 2, "nccl_hangs", "NCCL between the workers did not finish"),
+        (2, 2, "nccl_fails", "NCCL between the workers failed"),
+        (2, 4, "nccl_fails", "NCCL between the workers failed"),
     ],
 )
 def test_a_bad_link_stops_the_program_with_advice(workers, gpus, fault, message):

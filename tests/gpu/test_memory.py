@@ -48,6 +48,7 @@ def test_memory_grows_on_the_chosen_gpus_and_the_others_get_no_context():
     assert contexts(3) == [0, 2] and taken_gib(1) == 0
 
 
+@pytest.mark.slow
 @on_gpus(3, fresh=True)
 def test_each_gpu_has_its_own_limit_and_its_own_growth():
     tfmgpu.configure_devices(memory_growth={1: False}, memory_limit={0: "2GiB", 1: 0.25})
@@ -63,6 +64,7 @@ def test_each_gpu_has_its_own_limit_and_its_own_growth():
     allocate(unlimited, 12)
 
 
+@pytest.mark.slow
 @on_gpus(2, fresh=True)
 def test_without_growth_the_memory_is_taken_at_once():
     (device,) = tfmgpu.configure_devices([1], memory_growth=False)
@@ -70,6 +72,7 @@ def test_without_growth_the_memory_is_taken_at_once():
     assert taken_gib(1) > 14 and contexts(2) == [1]
 
 
+@pytest.mark.slow
 @on_gpus(2, fresh=True)
 def test_training_on_the_cpu_touches_no_gpu():
     allocate(tfmgpu.configure_devices(cpu_devices=2)[1], 0.01)
@@ -126,8 +129,9 @@ def test_the_estimate_is_within_a_quarter_of_the_peak(name, kind):
     assert ratios == pytest.approx([1, 1], abs=0.25)
 
 
+@pytest.mark.slow
 @on_gpus(2)
-@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("jit_compile", [False, True])
 def test_the_estimate_holds_for_a_frozen_backbone(jit_compile):
     strategy, layers = tfmgpu.MirroredStrategy(1), keras.layers
 

@@ -88,6 +88,7 @@ def test_a_model_trains_on_xla_or_cudnn_and_evaluates_and_predicts(name):
     assert model.predict_on_batch(x).shape[: y.ndim] == y.shape
 
 
+@pytest.mark.slow
 @on_gpus(2)
 @pytest.mark.parametrize("name", ["transformer", "lstm_seq2seq", "lstm_seq2seq_attention"])
 def test_the_search_waits_for_the_gpu_once_a_token(name):
@@ -158,6 +159,7 @@ def test_capability_7_5_trains_in_float16_with_a_scaled_loss(name):
     assert not describe_hardware()["notices"]
 
 
+@pytest.mark.slow
 @on_gpus(1, capability=70, cudnn=91100)
 def test_a_cudnn_that_has_dropped_the_gpu_is_named_with_what_to_install():
     (notice,) = describe_hardware()["notices"]

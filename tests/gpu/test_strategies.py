@@ -25,6 +25,7 @@ STRATEGIES = {
 }
 
 
+@pytest.mark.slow
 @on_gpus(4)
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_fit_evaluate_predict_and_save(name, tmp_path):
@@ -93,8 +94,9 @@ def test_a_sum_that_only_one_gpu_uses_does_not_hang():
     assert counts.collectives == 4
 
 
+@pytest.mark.slow
 @on_gpus(2, fresh=True, seconds=200)
-@pytest.mark.parametrize("variant", ["plain", pytest.param("xla", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("variant", ["plain", "xla"])
 def test_one_gpu_out_of_memory_raises_and_leaves_the_process_usable(variant):
     def wide():
         model = keras.Sequential([keras.Input((5,)), *map(keras.layers.Dense, [2**14, 2])])

@@ -5,6 +5,7 @@ from unittest import mock
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.distribute.values import DistributedVariable
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from tfmgpu.distribute import checksums
@@ -46,6 +47,7 @@ def results_as_zeros():
 
     with (
         mock.patch.object(BaseResourceVariable, "numpy", zeroed(BaseResourceVariable.numpy)),
+        mock.patch.object(DistributedVariable, "numpy", zeroed(DistributedVariable.numpy)),
         mock.patch.object(checksums, "checksum", zeroed(checksums.checksum)),
         mock.patch.object(translation, "beam_search", search),
     ):

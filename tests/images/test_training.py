@@ -132,6 +132,7 @@ def test_a_run_keeps_the_range_of_its_sixteen_bit_images(run, flags, tmp_path, c
     assert assets["sixteen_bit_range"] == [1000, 1239]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_exactly_the_uninterrupted_one(run, flags, tmp_path):
     assert main(command("train", flags | {"output_dir": tmp_path, "train_steps": 17})) == 0
     assert main(command("train", flags | {"output_dir": tmp_path})) == 0
@@ -195,9 +196,10 @@ def test_the_models_learn_under_the_other_strategies(model, hparams, strategy, f
     assert tfmgpu.train(**flags | changes | strategy).evaluate()["accuracy"] == 8 / 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy",
-    ["--averaging_frequency=4", pytest.param("--strategy=layer_split", marks=pytest.mark.slow)],
+    ["--averaging_frequency=4", "--strategy=layer_split"],
 )
 def test_the_example_of_a_users_own_cnn_and_read_function(strategy, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

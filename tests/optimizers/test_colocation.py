@@ -70,6 +70,7 @@ def test_without_colocation_the_backward_pass_piles_up_on_the_first_device():
     assert [device for device, names in backward_matmuls(nodes).items() if names] == DEVICES[:1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop", "Adafactor"])
 def test_optimizers_match_keras_and_move_only_scalars(name):
     options = {"learning_rate": 0.05, "global_clipnorm": 0.1, "weight_decay": 0.1}

@@ -251,6 +251,7 @@ def dense(spec, hparams):
     return model
 
 
+@pytest.mark.slow
 def test_on_a_random_walk_the_defaults_match_the_naive_forecast_and_say_so(tmp_path):
     run = tfmgpu.train(problem="test_walk", output_dir=tmp_path, cpu_devices=1)
     scores = run.evaluate()  # On another walk.

@@ -36,8 +36,8 @@ def test_the_estimate_counts_each_kind_and_says_what_would_fit(monkeypatch):
         4 * LAYER,
         8 * LAYER,
     ]
-    # The input, four outputs, the error, and one gradient at a time.
-    assert device["activations"] == pytest.approx(7 * X.nbytes, rel=0.05)
+    # The input, four outputs, the error, and the gradients that one op reads and writes.
+    assert device["activations"] == pytest.approx(8 * X.nbytes, rel=0.05)
     assert estimate.largest_batch_factor == (10**6 - 16 * LAYER) / device["activations"]
     assert "dense3" in str(estimate)
     assert f"{int(estimate.largest_batch_factor * 100):,} rows" in str(estimate)
@@ -120,6 +120,7 @@ class Greedy(keras.layers.Layer):
         return x + tf.reduce_sum(tf.random.uniform([size, 2**28]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "remedy"),
     [

@@ -71,6 +71,7 @@ def test_only_activations_and_scalars_travel(optimizer, rows_per_pass):
     assert slots.count(DEVICES[2]) == slots.count(DEVICES[3]) == len(slots) / 2
 
 
+@pytest.mark.slow
 def test_memory_of_a_4_and_4_layer_lstm_is_even_and_as_estimated():
     strategy, model = split(lambda: seq2seq(4, 32, vocabulary=60), 4)
     ids = sentences(16, 12, seed=0, vocabulary=60)
@@ -88,6 +89,7 @@ def lstm_stack():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "x", "share"),
     [(lambda: dense_stack(16), normal(4096, 8), 0.6), (lstm_stack, normal(128, 40, 8), 0.9)],
@@ -170,6 +172,7 @@ def test_the_users_own_graph_runs_the_layers_where_they_belong():
         assert all(layer in name for name in backward_matmuls(nodes)[device])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [None, 3])
 def test_training_goes_on_from_a_saved_model_on_other_devices(tmp_path, devices):
     stock, model = twins(lambda: dense_stack(3), 2)

@@ -41,6 +41,7 @@ def test_a_last_batch_with_fewer_rows_than_micro_batches():
     assert_same_training(*twins(lambda: dense_stack(2), 2, micro_batches=3), X, Y, batch_size=19)
 
 
+@pytest.mark.slow
 def test_lstms_with_masks_and_states_and_a_shared_embedding():
     source, target = sentences(7, 4, seed=1), sentences(7, 5, seed=2)
     stock, split = twins(

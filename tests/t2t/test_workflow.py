@@ -57,6 +57,7 @@ def weights(run, step):
     return RunFolder(run).checkpoints.read(step).groups["model"]["0"]
 
 
+@pytest.mark.slow
 def test_the_decoder_repeats_the_trainers_flags_and_needs_no_user_folder(caplog):
     Path("in").write_text("one cat\n\n dog \n")
     beams = f"{SHORT},return_beams=True,write_beam_scores=True"

@@ -11,6 +11,7 @@ def weights(run, checkpoint=None):
     return tfmgpu.load(run, checkpoint, devices=1).model.get_weights()
 
 
+@pytest.mark.slow
 def test_the_mean_becomes_the_model_and_outlives_the_same_command(translator, tmp_path, capsys):
     run = shutil.copytree(translator, tmp_path / "run")
     assert main(["average", f"--output_dir={run}", "--last=3"]) == 0

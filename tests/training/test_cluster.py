@@ -30,6 +30,7 @@ def job(tmp_path_factory):
     return folder, flags, [result.output for result in results]
 
 
+@pytest.mark.slow
 def test_two_workers_give_one_devices_losses_and_weights_and_one_device_goes_on(job, tmp_path):
     folder, flags, _ = job
     alone = tfmgpu.train(**flags | {"output_dir": tmp_path / "alone", "train_steps": 9})

@@ -34,6 +34,7 @@ def served(folder, sentences):
     return done.stdout.splitlines()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["saved_model", "ctranslate2"])
 def test_an_export_translates_as_decode_does_without_tfmgpu(run, format, tmp_path, capsys):
     flags = [f"--output_dir={run.output_dir}", f"--export_dir={tmp_path}", f"--format={format}"]

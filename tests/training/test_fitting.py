@@ -20,6 +20,7 @@ def test_the_search_comes_within_five_percent_in_few_tries():
         assert min(limit, most) / 1.05 <= found <= min(limit, most) and len(tries) <= 14
 
 
+@pytest.mark.slow
 def test_the_batch_fills_a_device_but_for_a_margin_and_is_kept(tmp_path, caplog):
     flags = toy_flags(tmp_path, **CHEAP, train_steps=12)  # Enough to meet every shape.
     flags["hparams"] = "batch_size=auto,most_tokens=500"
@@ -29,6 +30,7 @@ def test_the_batch_fills_a_device_but_for_a_margin_and_is_kept(tmp_path, caplog)
     assert tfmgpu.train(**flags).hparams.batch_size == size and "Looking" not in caplog.text
 
 
+@pytest.mark.slow
 def test_layers_are_split_only_if_they_must_be_and_give_the_same_weights(tmp_path, monkeypatch):
     flags = toy_flags(tmp_path, **CHEAP, train_steps=3, cpu_devices=2)
     flags["hparams"] = "dropout=0,optimizer=sgd"

@@ -19,6 +19,7 @@ def soak(*flags):
     assert "equal, bit for bit" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_as_an_undisturbed_one():
     soak("--job=forecast", "--cpu_devices=1")
 

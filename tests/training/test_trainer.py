@@ -77,6 +77,7 @@ def test_callbacks_and_tensorboard_see_each_evaluation(first):
     assert [event.step for event in events.Tensors("loss")] == [10, 20, 30]
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_ends_as_an_undisturbed_one(first, tmp_path):
     flags, undisturbed, _ = first
     flags = flags | {"output_dir": tmp_path}
@@ -186,6 +187,7 @@ def test_a_later_format_is_refused(again):
         tfmgpu.load(again["output_dir"])
 
 
+@pytest.mark.slow
 def test_fine_tuning_starts_from_the_weights_and_patience_ends_it(first, tmp_path):
     parent = first[1]
     run = tfmgpu.train(
