@@ -13,7 +13,7 @@ from tests.training.cheap_model import CHEAP
 from tests.training.runs import command, toy_flags
 from tfmgpu.cli import main
 from tfmgpu.diagnose import Diagnosis, examination
-from tfmgpu.distribute.workers import timing
+from tfmgpu.distribute.collectives import timing
 from tfmgpu.training.watch import Watch
 
 X = np.ones((64, 1), "float32")
@@ -117,7 +117,7 @@ def test_training_says_once_what_it_is_bound_by(cause, caplog, monkeypatch):
     with strategy.scope():
         model = build()
     model.make_train_function()
-    monkeypatch.setattr(strategy, "_time_exchange", lambda *_: PAUSE * (cause == "communication"))
+    monkeypatch.setattr(strategy, "time_all_reduce", lambda *_: PAUSE * (cause == "communication"))
     monkeypatch.setattr("tfmgpu.training.watch._TIMED", range(2, 5))
     watch = Watch(iter(slow_input() if cause == "input" else [(X, X)] * 9), model, None)
     for _ in range(9):

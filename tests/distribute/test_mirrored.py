@@ -104,7 +104,7 @@ def test_prefetch_buffer_sets_how_far_the_input_runs_ahead(buffer):
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
     strategy = tfmgpu.MirroredStrategy(2, prefetch_buffer=buffer)
-    iterator = iter(strategy._feed(data.with_options(options), prefetched=False))
+    iterator = iter(strategy.prefetch(data.with_options(options)))
     next(iterator)
     assert enough.wait(30)
     assert len(drawn) == 1 + buffer

@@ -20,7 +20,7 @@ from tests.distribute.reference import (
     transfers,
 )
 from tests.distribute.resuming import go_on, snapshot, with_dropout
-from tfmgpu.distribute import frequency
+from tfmgpu.distribute.sync import frequency
 
 X, Y = regression(84)
 BATCHES = [(X[i : i + 12], Y[i : i + 12]) for i in range(0, 84, 12)]

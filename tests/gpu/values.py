@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.distribute.values import DistributedVariable
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
-from tfmgpu.distribute import checksums
+from tfmgpu.distribute import consistency
 from tfmgpu.training.runs import translation
 
 
@@ -48,7 +48,7 @@ def results_as_zeros():
     with (
         mock.patch.object(BaseResourceVariable, "numpy", zeroed(BaseResourceVariable.numpy)),
         mock.patch.object(DistributedVariable, "numpy", zeroed(DistributedVariable.numpy)),
-        mock.patch.object(checksums, "checksum", zeroed(checksums.checksum)),
+        mock.patch.object(consistency, "checksum", zeroed(consistency.checksum)),
         mock.patch.object(translation, "beam_search", search),
     ):
         yield

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import tfmgpu
-from tests.split.cases import normal
+from tests.distribute.layouts.cases import normal
 from tfmgpu.models import kernels, losses
 from tfmgpu.optimizers import check_gradients
 

@@ -6,8 +6,14 @@ import pytest
 import tensorflow as tf
 
 import tfmgpu
+from tests.distribute.layouts.cases import (
+    DEVICES,
+    backward_matmuls,
+    device_of,
+    normal,
+    partition_graphs,
+)
 from tests.distribute.reference import assert_close
-from tests.split.cases import DEVICES, backward_matmuls, device_of, normal, partition_graphs
 from tfmgpu import optimizers
 from tfmgpu.optimizers import compute_gradients
 

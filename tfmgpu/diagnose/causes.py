@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfmgpu.diagnose.trial import Trial
-from tfmgpu.distribute import batches, keras_internals
+from tfmgpu.distribute import batches
+from tfmgpu.distribute.compat import keras_internals
 from tfmgpu.distribute.hints import hints_of
 
 _PROBE_ROWS = 16

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tfmgpu.devices.memory import format_bytes
-from tfmgpu.distribute.frequency import choose_frequency
+from tfmgpu.distribute.sync.frequency import choose_frequency
 from tfmgpu.terminal import table
 from tfmgpu.training.bottleneck import REMEDIES, StepTime
 

@@ -13,10 +13,10 @@ import tensorflow as tf
 from tfmgpu.devices import training_devices
 from tfmgpu.diagnose.diagnosis import Diagnosis
 from tfmgpu.diagnose.gpu_faults import gpu_faults
-from tfmgpu.distribute import batches, join_cluster, keras_internals
+from tfmgpu.distribute import batches, join_cluster
 from tfmgpu.distribute.batches import Batch
-from tfmgpu.distribute.frequency import timed
-from tfmgpu.distribute.workers.timing import count_bytes
+from tfmgpu.distribute.collectives.timing import count_bytes, timed
+from tfmgpu.distribute.compat import keras_internals
 from tfmgpu.errors import Error, require_int
 from tfmgpu.log import log
 from tfmgpu.training.strategies import make_local_strategy, make_strategy
@@ -100,7 +100,7 @@ def examine(
     if len(labels) * team.size > 1:
         log.info("Timing the exchange of gradients.")
         link = make_strategy("mirrored", devices, {})
-        seconds_in = functools.cache(lambda dtype: link._time_exchange(models[0], dtype))
+        seconds_in = functools.cache(lambda dtype: link.time_all_reduce(models[0], dtype))
         exchange = seconds_in(gradient_dtype)
         periodic_exchange, averaging = _time_periodic(seconds_in, models[0], periodic or {})
     else:

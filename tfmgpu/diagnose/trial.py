@@ -11,8 +11,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfmgpu.distribute import keras_internals
 from tfmgpu.distribute.batches import Batch
+from tfmgpu.distribute.compat import keras_internals
 from tfmgpu.errors import Error
 
 _HALF = ("float16", "bfloat16")

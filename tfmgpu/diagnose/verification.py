@@ -12,8 +12,9 @@ import tensorflow as tf
 
 from tfmgpu.diagnose import causes, trial
 from tfmgpu.diagnose.trial import Trial
-from tfmgpu.distribute import MirroredStrategy, PeriodicAveragingStrategy, batches, keras_internals
+from tfmgpu.distribute import MirroredStrategy, PeriodicAveragingStrategy, batches
 from tfmgpu.distribute.batches import Batch
+from tfmgpu.distribute.compat import keras_internals
 from tfmgpu.distribute.strategy import Strategy
 from tfmgpu.errors import Error, require_int
 

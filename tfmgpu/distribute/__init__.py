@@ -1,17 +1,22 @@
 """Strategies that train any Keras model on several devices, and the step that they share."""
 
 from tfmgpu.distribute.batches import worker_rows
+from tfmgpu.distribute.compat import fit_hooks, pass_hooks  # noqa: F401  (They register hooks.)
 from tfmgpu.distribute.hints import StepHints
-from tfmgpu.distribute.mirrored import MirroredStrategy
-from tfmgpu.distribute.periodic import PeriodicAveragingStrategy
-from tfmgpu.distribute.split import by_hand as _by_hand  # noqa: F401  (It registers a hook.)
-from tfmgpu.distribute.split.estimate import MemoryEstimate, estimate_memory
-from tfmgpu.distribute.split.on_device import OnDevice
-from tfmgpu.distribute.split.strategy import LayerSplitStrategy
-from tfmgpu.distribute.split.usage import PeakMemory
-from tfmgpu.distribute.workers.mirrored import MultiWorkerMirroredStrategy
-from tfmgpu.distribute.workers.periodic import MultiWorkerPeriodicAveragingStrategy
-from tfmgpu.distribute.workers.team import Team, join_cluster
+from tfmgpu.distribute.memory.estimate import MemoryEstimate
+from tfmgpu.distribute.memory.peak import PeakMemory
+from tfmgpu.distribute.placement.on_device import OnDevice
+from tfmgpu.distribute.process_group import ProcessGroup, join_cluster
+from tfmgpu.distribute.strategies import (
+    LayerSplitStrategy,
+    MirroredStrategy,
+    MultiWorkerMirroredStrategy,
+    MultiWorkerPeriodicAveragingStrategy,
+    PeriodicAveragingStrategy,
+)
+from tfmgpu.distribute.strategy import Strategy, estimate_memory
+
+Team = ProcessGroup  # Its name in the first release.
 
 __all__ = [
     "LayerSplitStrategy",
@@ -22,7 +27,9 @@ __all__ = [
     "OnDevice",
     "PeakMemory",
     "PeriodicAveragingStrategy",
+    "ProcessGroup",
     "StepHints",
+    "Strategy",
     "Team",
     "estimate_memory",
     "join_cluster",

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfmgpu.distribute.mesh import Mesh
 from tfmgpu.errors import Error
 
 do_not_convert = tf.autograph.experimental.do_not_convert
@@ -43,25 +44,19 @@ def worker_rows(rows: int, worker: int, workers: int, devices_per_worker: int) -
     return range(first * size + min(first, longer), end * size + min(end, longer))
 
 
-def to_shards(batch: Batch, strategy: tf.distribute.Strategy) -> list[Batch]:
+def to_shards(batch: Batch, strategy: tf.distribute.Strategy, mesh: Mesh) -> list[Batch]:
     """Return each local replica's part of a concrete batch, which may be global or distributed."""
     leaves = tf.nest.flatten(batch)
     if any(isinstance(leaf, tf.distribute.DistributedValues) for leaf in leaves):
         return [as_tensors(part) for part in strategy.experimental_local_results(batch)]
-    batch, count = as_tensors(batch), strategy.extended.all_replicas
+    batch, count = as_tensors(batch), mesh.num_replicas
     if count == 1:
         return [batch]
     leaves, rows = tf.nest.flatten(batch), count_rows(batch)
     sizes = [rows // count + (index < rows % count) for index in range(count)]
     columns = [_split(leaf, sizes) for leaf in leaves]
     parts = list(zip(*columns, strict=True))
-    return [tf.nest.pack_sequence_as(batch, list(parts[r])) for r in own_replicas(strategy)]
-
-
-def own_replicas(strategy: tf.distribute.Strategy) -> range:
-    """Return the numbers, over all workers, of this one's replicas."""
-    first = strategy.extended.first_replica
-    return range(first, first + len(strategy.extended.worker_devices))
+    return [tf.nest.pack_sequence_as(batch, list(parts[r])) for r in mesh.global_replicas]
 
 
 def with_a_row(batch: Batch) -> Batch:
@@ -131,6 +126,9 @@ def noting_first(dataset: tf.data.Dataset, note: Callable[[Any], Any]) -> tf.dat
 
 def as_tensors(batch: Batch) -> Batch:
     """Return `batch` with its arrays converted to tensors."""
+
+    if isinstance(batch, tf.data.Dataset):
+        raise Error("Expected one batch, and got a dataset. Pass next(iter(dataset)).")
 
     def convert(leaf: Any) -> Any:
         if leaf is None or isinstance(leaf, tf.experimental.Optional):  # Keras's stand-in for None.

@@ -1,19 +1,36 @@
-"""What the steps, the hooks into Keras and the trainer ask of any of our strategies."""
+"""What all strategies offer, and how each puts its parts together."""
 
 import contextlib
 import contextvars
-import random
-from collections.abc import Iterator, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterator
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfmgpu.cluster import find_cluster
-from tfmgpu.distribute import checksums, keras_hooks, keras_internals, step, tf_internals
-from tfmgpu.errors import Error
-from tfmgpu.log import log
+from tfmgpu.devices import best_precision, training_devices
+from tfmgpu.devices.hardware import common_precision
+from tfmgpu.distribute import batches
+from tfmgpu.distribute.batches import Batch
+from tfmgpu.distribute.collectives.hierarchical import Collectives
+from tfmgpu.distribute.compat import hooks, keras_internals, tf_internals
+from tfmgpu.distribute.compat.extended import Extended, StagesExtended
+from tfmgpu.distribute.consistency import Consistency
+from tfmgpu.distribute.layouts import Layout
+from tfmgpu.distribute.layouts.replicas import Replicas
+from tfmgpu.distribute.memory.estimate import MemoryEstimate
+from tfmgpu.distribute.mesh import Mesh
+from tfmgpu.distribute.metrics import ClusterMetrics
+from tfmgpu.distribute.parts import Parts
+from tfmgpu.distribute.process_group import ProcessGroup
+from tfmgpu.distribute.runner import peek_at_random
+from tfmgpu.distribute.sync import State, Synchronization
+from tfmgpu.distribute.sync.every_step import EveryStep
+from tfmgpu.distribute.sync.local_sgd import LocalSGD
+from tfmgpu.distribute.sync.settings import LocalSGDSettings
+from tfmgpu.errors import Error, require_int
 
 _stays_local = contextvars.ContextVar("stays_local", default=False)
 
@@ -28,146 +45,211 @@ def on_this_host() -> Iterator[None]:
         _stays_local.reset(token)
 
 
-class Strategy(tf_internals.Strategy):
-    """A strategy that supplies Keras's steps itself."""
+def one_host(strategy: "Strategy", in_a_cluster: str) -> ProcessGroup:
+    """Return a group of one worker, or refuse if this process is one of several."""
+    if not _stays_local.get() and (cluster := find_cluster()):
+        raise Error(
+            f"{type(strategy).__name__} trains on one host, but {cluster.source} makes this "
+            f"process worker {cluster.rank} of {cluster.size}, and each would train a model of "
+            f"its own. Use tfmgpu.{in_a_cluster}, or start a single process."
+        )
+    return ProcessGroup()
 
-    _steps: dict[str, type[step.Step]] = {
-        "train": step.TrainStep,
-        "test": step.TestStep,
-        "predict": step.PredictStep,
-    }
-    _cluster_class: str | None = "MultiWorkerMirroredStrategy"  # What a cluster needs instead.
 
-    def __init__(self, devices: Sequence[str], reducer: tf.distribute.CrossDeviceOps) -> None:
-        if self._cluster_class and not _stays_local.get() and (cluster := find_cluster()):
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The arguments that the public strategies share, and describe."""
+
+    jit_compile: bool | str = False
+    gradient_dtype: str | None = None
+    prefetch_buffer: int = 2
+    communication: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.jit_compile not in (True, False, "auto"):
+            raise Error(f'jit_compile must be True, False or "auto", got {self.jit_compile!r}.')
+        if self.gradient_dtype not in (None, "bfloat16", "float16"):
             raise Error(
-                f"{type(self).__name__} trains on one host, but {cluster.source} makes this "
-                f"process worker {cluster.rank} of {cluster.size}, and each would train a model of "
-                f"its own. Use tfmgpu.{self._cluster_class}, or start a single process."
+                'gradient_dtype must be None, "bfloat16" or "float16", '
+                f"got {self.gradient_dtype!r}."
             )
-        self.devices = list(devices)
-        super().__init__(devices, reducer)
-        keras_hooks.install_hooks()
+        require_int("prefetch_buffer", self.prefetch_buffer, minimum=0)
+        if self.communication not in ("auto", "ring", "nccl"):
+            raise Error(
+                f'communication must be "auto", "ring" or "nccl", got {self.communication!r}.'
+            )
+
+
+class Strategy(tf.distribute.MirroredStrategy):
+    """The base of tfmgpu's strategies, which supply Keras's steps themselves.
+
+    Attributes:
+        devices: This worker's.
+        process_group: The workers, with `rank`, `size` and `is_chief`. `team` is the same.
+        best_precision: The fastest type that the devices of all workers have.
+        seed_generator: The source of random draws that name no generator.
+    """
+
+    def __init__(
+        self,
+        devices: list[str],
+        process_group: ProcessGroup,
+        options: Options,
+        *,
+        stages: Layout | None = None,
+        local_sgd: LocalSGDSettings | None = None,
+        group_size: int = 1,
+    ) -> None:
+        self.devices, self.process_group, self.team = devices, process_group, process_group
+        self.jit_compile, self.gradient_dtype = options.jit_compile, options.gradient_dtype
+        self.prefetch_buffer = options.prefetch_buffer
+        kinds = [tf.DeviceSpec.from_string(name).device_type for name in devices]
+        settings = dataclasses.asdict(options) | (
+            dataclasses.asdict(local_sgd) if local_sgd else {}
+        )
+        for own in ("prefetch_buffer", "report_score_after_averaging"):
+            settings.pop(own, None)
+        process_group.agree(
+            {"strategy": type(self).__name__, "devices": kinds, "group_size": str(group_size)}
+            | settings
+        )
+        precisions = set(process_group.gather(best_precision(devices)))
+        self.best_precision = common_precision(precisions, on_gpus="CPU" not in kinds)
+
+        size, rank = process_group.size, process_group.rank
+        mesh = Mesh(tuple(devices), size, rank, len(devices) if stages else 1, group_size)
+        collectives = Collectives(mesh, process_group, options.communication, self.gradient_dtype)
+        extended = (
+            StagesExtended(self, collectives)
+            if stages
+            else Extended(self, collectives, bool(local_sgd))
+        )
+        tf.distribute.Strategy.__init__(self, extended)
+        hooks.install_hooks()
         with tf_internals.outside_any_scope(), self.scope():
-            self._seeds = keras.random.SeedGenerator(_peek_at_random())  # For unseeded draws.
+            self.seed_generator = keras.random.SeedGenerator(peek_at_random())
+        sync: Synchronization = (
+            LocalSGD(local_sgd, extended, collectives) if local_sgd else EveryStep()
+        )
+        self.parts = Parts(
+            mesh=mesh,
+            process_group=process_group,
+            extended=extended,
+            layout=stages or Replicas(devices, self.prefetch_buffer),
+            collectives=collectives,
+            sync=sync,
+            consistency=Consistency(collectives, sync),
+            metrics=ClusterMetrics(collectives),
+            seed_generator=self.seed_generator,
+            jit_compile=self.jit_compile,
+        )
 
     def synchronize(self, model: keras.Model) -> None:
-        """Make all replicas hold the same model, as the end of `fit` does. Here they always do."""
+        """Make all replicas hold the same model, as the end of `fit` does."""
+        self.parts.sync.finish(model)
 
     def is_between_averagings(self, model: keras.Model) -> bool:
         """Return whether replicas have taken steps of their own that are not yet averaged."""
-        return False
+        return self.parts.sync.is_in_round(model)
 
     def combine_metrics(self, model: keras.Model) -> None:
         """Make the model's metrics cover all workers, as the end of an epoch does."""
+        self.parts.metrics.combine(model)
 
     def check_replicas(self, model: keras.Model) -> None:
         """Raise an error if replicas that should hold the same weights do not.
 
         In a cluster, all workers call it together.
         """
-        if divergence := self._find_divergence_anywhere(model):
-            raise Error(f"{divergence} {checksums.ADVICE}")
-
-    def distribute_own_rows(self, dataset: tf.data.Dataset) -> Any:
-        """Distribute batches that hold only this worker's rows: see `worker_rows`."""
-        return self.experimental_distribute_dataset(dataset)
+        if divergence := self.parts.consistency.find_divergence_anywhere(model):
+            raise Error(divergence)
 
     def state(self, model: keras.Model) -> dict[str, np.ndarray]:
         """Return what an exact resume needs beside the model's and optimizer's variables."""
-        return {}
+        return self.parts.sync.state(model)
 
-    def restore_state(self, model: keras.Model, state: dict[str, np.ndarray]) -> None:
+    def restore_state(self, model: keras.Model, state: State) -> None:
         """Go on from `state`, once the variables are assigned. Any strategy's state will do."""
+        self.parts.sync.restore(model, state)
 
-    def _make_function(self, model: keras.Model, kind: str) -> step.Step:
-        return self._steps[kind](model, self)
+    def estimate_memory(self, model: keras.Model, replica_batch: Batch) -> MemoryEstimate:
+        """Estimate each device's memory for training any model on one replica's rows."""
+        return self.parts.layout.estimate(model, replica_batch)
 
-    def _watched(self) -> contextlib.AbstractContextManager[None]:
-        """Return a block for running a step, which is reported if the devices stall in it."""
-        return contextlib.nullcontext()
+    def time_all_reduce(self, model: keras.Model, gradient_dtype: str | None) -> float:
+        """Return the seconds that summing any model's gradients over all replicas would take."""
+        weights = list(map(keras_internals.stored, model.trainable_weights))
+        return self.parts.collectives.time_all_reduce(weights, gradient_dtype)
 
-    def _find_divergence(self, model: keras.Model) -> str | None:
-        """Return a sentence on a weight that differs between this worker's replicas, if any."""
-        return None
+    def experimental_distribute_dataset(
+        self, dataset: tf.data.Dataset, options: tf.distribute.InputOptions | None = None
+    ) -> tf.distribute.DistributedDataset:
+        """Cut each global batch into consecutive shards, and prefetch them to the devices."""
+        mesh = self.parts.mesh
+        shards = batches.shard_dataset(dataset, mesh.num_replicas, mesh.global_replicas)
+        return self._deal(shards, options)
 
-    def _find_divergence_anywhere(self, model: keras.Model) -> str | None:
-        """The same over all workers, which must call it together."""
-        return self._find_divergence(model)
+    def distribute_own_rows(self, dataset: tf.data.Dataset) -> tf.distribute.DistributedDataset:
+        """Distribute batches that hold only this worker's rows: see `worker_rows`."""
+        if self.parts.mesh.workers == 1:
+            return self.experimental_distribute_dataset(dataset)
+        count = len(self.parts.mesh.replicas)
+        return self._deal(batches.shard_dataset(dataset, count, range(count)), None)
 
-    def _warn_of(self, divergence: str | None) -> None:
-        """Under `fit` it is no error, as the user's own step or callback may be the cause."""
-        if divergence:
-            log.warning(f"{divergence} {checksums.ADVICE}")
+    def distribute_datasets_from_function(
+        self,
+        dataset_fn: Callable[[tf.distribute.InputContext], tf.data.Dataset],
+        options: tf.distribute.InputOptions | None = None,
+    ) -> tf.distribute.DistributedDataset:
+        """Feed this worker's devices, in turn, the batches of `dataset_fn(context)`.
 
-    def _reseed(self) -> None:
-        """Make unseeded draws follow `keras.utils.set_random_seed`."""
-        self._seeds.state.assign([_peek_at_random(), 0])
-
-    def _on_compile(self, model: keras.Model) -> None:
-        """Called when `model` has been compiled."""
-
-    def _on_train_end(self, model: keras.Model) -> None:
-        """Called when `fit` has taken its last step, before the callbacks hear of it."""
-
-    def _before_epoch_end(self, model: keras.Model) -> None:
-        """Called before the callbacks hear of the end of an epoch."""
-
-    def _on_epoch_end(self, model: keras.Model) -> None:
-        """Called when the callbacks have heard of the end of an epoch."""
-
-    def _writes_files(self) -> bool:
-        """Return whether this process writes what Keras's callbacks log and save."""
-        return True
-
-    def _after_saving(self, model: keras.Model) -> None:
-        """Called when a checkpoint callback has had its turn, even where it writes nothing."""
-
-    def _before_inference(self, model: keras.Model) -> None:
-        """Make every replica hold the weights that a reader of the model should see."""
-
-    def _check(self, model: keras.Model) -> None:
-        """Refuse a model that cannot run on these devices."""
-
-        def is_foreign(variable: keras.Variable) -> bool:
-            return not self.extended.variable_created_in_scope(keras_internals.stored(variable))
-
-        remedy = "Build or load it inside `with strategy.scope():`."
-        if keras_internals.home_of(model) is not self:
-            raise Error(
-                f"The model {model.name!r} was created outside the strategy's scope. {remedy}"
+        Workers whose input ends early sit the remaining steps out.
+        """
+        distributed = super().distribute_datasets_from_function(dataset_fn, options)
+        if self.process_group.size > 1:
+            lengths = self.process_group.gather(
+                int(distributed.cardinality), "distribute a dataset"
             )
-        if tf.distribute.has_strategy() and tf.distribute.get_strategy() is not self:
-            raise Error(f"The model {model.name!r} belongs to another strategy's scope. {remedy}")
-        for weight in filter(is_foreign, model.trainable_weights):
-            raise Error(
-                f"The layer of {weight.path!r} was built outside the strategy's scope. {remedy}"
-            )
-        optimizer = getattr(model, "optimizer", None)
-        if optimizer is not None and any(map(is_foreign, optimizer.variables)):
-            raise Error(
-                f"The optimizer {optimizer.name!r} was already used outside the strategy's scope. "
-                "Compile the model with a new optimizer."
-            )
+            if set(lengths) != {int(tf.data.INFINITE_CARDINALITY)}:
+                tf_internals.run_until_all_end(distributed)
+        return distributed
 
-    def _expect_batches(self, count: int | None) -> None:
-        """Called with the length of an epoch, if Keras knows it, before `_feed`."""
+    def prefetch(self, dataset: tf.data.Dataset, on_host: bool = True) -> tf.data.Dataset:
+        """Return global batches in the form that the step takes fastest, as `fit` feeds them.
 
-    def _feed(self, dataset: Any, prefetched: bool) -> Any:
-        """Return what Keras iterates over in place of `dataset`."""
-        raise NotImplementedError
+        Args:
+            on_host: False if `dataset` already prefetches in the host's memory.
+        """
+        if self.parts.layout.has_gpu_replicas:
+            return self.experimental_distribute_dataset(dataset)
+        # CPU devices read the host's memory, so the step can cut the batch itself.
+        return (
+            dataset.prefetch(self.prefetch_buffer) if on_host and self.prefetch_buffer else dataset
+        )
 
-    def _prefers_xla(self, model: keras.Model) -> bool:
-        """Return what `compile(jit_compile="auto")` stands for."""
-        return False
+    def _deal(
+        self, shards: tf.data.Dataset, options: tf.distribute.InputOptions | None
+    ) -> tf.distribute.DistributedDataset:
+        options = options or tf.distribute.InputOptions(
+            experimental_per_replica_buffer_size=self.prefetch_buffer
+        )
+        distributed = super().distribute_datasets_from_function(lambda _: shards, options)
+        tf_internals.promise_full_rounds(distributed)
+        return distributed
 
-    def _wants_xla(self, model: keras.Model, training: bool) -> bool:
-        """Return whether XLA compiles a replica's whole pass."""
-        return False
 
+def estimate_memory(
+    model: keras.Model, batch: Batch, strategy: tf.distribute.Strategy | None = None
+) -> MemoryEstimate:
+    """Estimate each device's memory for training, from a trace. Nothing runs, and nothing moves.
 
-def _peek_at_random() -> int:
-    """Return a seed from Python's generator without advancing it, as weights depend on it."""
-    generator = random.Random()
-    generator.setstate(random.getstate())
-    return generator.getrandbits(30)
+    Args:
+        model: A Keras model, compiled if its loss and its optimizer are to count.
+        batch: One global batch, as `(x, y)` or `(x, y, sample_weight)`.
+        strategy: By default the model's own. Another one shows what it would need.
+    """
+    strategy = strategy or model.distribute_strategy
+    rows = batches.shard(batches.as_tensors(batch), 0, strategy.num_replicas_in_sync)
+    if isinstance(strategy, Strategy):
+        return strategy.estimate_memory(model, rows)
+    return Replicas(training_devices()[:1], prefetch_buffer=0).estimate(model, rows)

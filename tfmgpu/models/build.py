@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfmgpu import registry
 from tfmgpu.data import Problem
 from tfmgpu.devices import best_precision, training_devices
-from tfmgpu.distribute import MultiWorkerMirroredStrategy, StepHints
+from tfmgpu.distribute import StepHints, Strategy
 from tfmgpu.errors import Error, require_int
 from tfmgpu.files import PathLike
 from tfmgpu.hparams import HParams
@@ -87,7 +87,7 @@ def resolve_precision(hparams: HParams) -> str:
     """Return the precision that a model made here and now computes in."""
     if hparams.precision != "auto":
         return hparams.precision
-    if isinstance(strategy := tf.distribute.get_strategy(), MultiWorkerMirroredStrategy):
+    if isinstance(strategy := tf.distribute.get_strategy(), Strategy):
         return strategy.best_precision
     return best_precision(_devices())
 

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfmgpu.distribute.keras_internals import is_inferring_shapes
-from tfmgpu.distribute.split import sizes
+from tfmgpu.distribute.compat.keras_internals import is_inferring_shapes
+from tfmgpu.distribute.memory import sizes
 from tfmgpu.optimizers.internals import within_xla
 
 

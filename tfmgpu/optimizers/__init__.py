@@ -2,8 +2,8 @@
 
 from tfmgpu.optimizers.adam import Adam
 from tfmgpu.optimizers.check import check_gradients
-from tfmgpu.optimizers.family import SGD, Adafactor, AdamW, RMSprop
 from tfmgpu.optimizers.gradients import compute_gradients
+from tfmgpu.optimizers.keras_optimizers import SGD, Adafactor, AdamW, RMSprop
 from tfmgpu.optimizers.warmup import LinearScalingWarmup
 
 __all__ = [

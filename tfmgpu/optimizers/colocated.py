@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmgpu.optimizers import flow, gradients, internals
+from tfmgpu.optimizers import gradients, internals, op_placement
 
 
 class Colocated(keras.Optimizer):
@@ -91,7 +91,7 @@ def updating_in_place() -> Iterator[None]:
         if not tf.distribute.has_strategy():
             # Even with one replica, Keras would send all gradients through one op to sum them.
             stack.enter_context(LoneReplica(tf.distribute.get_strategy(), 0))
-        stack.enter_context(flow.placing_at_once())
+        stack.enter_context(op_placement.placing_at_once())
         yield
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfmgpu.errors import Error
 from tfmgpu.log import log
-from tfmgpu.optimizers import flow, internals
+from tfmgpu.optimizers import internals, op_placement
 
 
 @internals.unconverted
@@ -46,7 +46,7 @@ def compute_gradients(
         if not colocate_gradients_with_ops:
             return _plain_gradients(value(), variables)
         gradients = colocated_gradients(value(), variables)
-        flow.keep_loops_local(flow.ops_since(0))
+        op_placement.keep_loops_local(op_placement.ops_since(0))
         return gradients
 
     if not tf.executing_eagerly():
@@ -69,11 +69,11 @@ def colocated_gradients(loss: tf.Tensor, variables: Sequence[Any]) -> list[Any]:
     TensorFlow's own colocation would trace, and XLA compile, every function that a custom
     gradient calls anew for each call. So the ops are made first, and placed afterwards.
     """
-    start = flow.mark()
+    start = op_placement.mark()
     with tf.device(None):
         gradients = _plain_gradients(loss, variables)
         gradients = list(map(_beside, variables, gradients))
-    places, ops = flow.Flow(), flow.ops_since(start)
+    places, ops = op_placement.Flow(), op_placement.ops_since(start)
     for op in ops:
         forward = internals.forward_op(op)
         if device := op.device or (forward and forward.device):

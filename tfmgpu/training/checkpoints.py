@@ -85,7 +85,9 @@ def _variables(model: keras.Model) -> dict[str, list[keras.Variable]]:
     return {
         "model": model.variables,  # The random state is among them.
         "optimizer": inner.variables,
-        "seeds": [model.distribute_strategy._seeds.state],  # For draws that name no generator.
+        "seeds": [
+            model.distribute_strategy.seed_generator.state
+        ],  # For draws that name no generator.
         "loss_scale": [v for v in model.optimizer.variables if id(v) not in of_inner],
     }
 

@@ -80,7 +80,7 @@ class Loop:
                 log.info(f"Nothing to do at step {position.step:,}: {reason}.")
                 return
             # A worker that died at once could cut off another, still fetching its last message.
-            self.signals = stack.enter_context(deferred_signals(self.team._leave))
+            self.signals = stack.enter_context(deferred_signals(self.team.leave))
             self.display = stack.enter_context(
                 ProgressDisplay(position.step, self.last_step, self.unit)
             )
@@ -102,7 +102,7 @@ class Loop:
         strategy = self.model.distribute_strategy
         if self.team.size > 1:
             return strategy.distribute_own_rows(batches)
-        return strategy._feed(batches, prefetched=True)
+        return strategy.prefetch(batches, on_host=False)
 
     def _train(self) -> None:
         position = self.position

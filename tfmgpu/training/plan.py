@@ -12,8 +12,8 @@ import keras
 import tensorflow as tf
 
 from tfmgpu.data import Problem
-from tfmgpu.distribute import MemoryEstimate, batches, join_cluster, keras_internals, worker_rows
-from tfmgpu.distribute.split.estimate import estimate_for
+from tfmgpu.distribute import MemoryEstimate, batches, join_cluster, worker_rows
+from tfmgpu.distribute.compat import keras_internals
 from tfmgpu.errors import Error
 from tfmgpu.hparams import HParams
 from tfmgpu.log import quietly
@@ -52,7 +52,7 @@ class Plan:
         strategy = self.make_local_strategy()
         with tf.device("CPU:0"):
             model = self.build_model()
-            estimate = estimate_for(strategy, model, self.device_batch(), replicas=1)
+            estimate = strategy.estimate_memory(model, self.device_batch())
         release(model)
         return estimate
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfmgpu import distribute
-from tfmgpu.distribute.frequency import choose_frequency
 from tfmgpu.distribute.strategy import on_this_host
 from tfmgpu.errors import Error, unknown_name
 from tfmgpu.training.options import STRATEGIES
@@ -28,18 +27,14 @@ def fitted_frequency(smallest: int) -> int:
     return next((n for n in _ROUND_LENGTHS if n >= smallest), 100 * math.ceil(smallest / 100))
 
 
-class _FittedPeriodic(distribute.MultiWorkerPeriodicAveragingStrategy):
-    @staticmethod
-    def _choose_frequency(step: float, exchange: float, averaging: float) -> int:
-        return fitted_frequency(choose_frequency(step, exchange, averaging))
-
-
 def make_strategy(name: str, devices: Sequence[str], keywords: dict[str, Any]) -> Any:
     """Return the strategy to train with, over all workers if this is a cluster job."""
     if distribute.join_cluster().size == 1:
         return make_local_strategy(name, devices, keywords)
     if name == "periodic":
-        return _FittedPeriodic(devices, **keywords)
+        strategy = distribute.MultiWorkerPeriodicAveragingStrategy(devices, **keywords)
+        strategy.round_frequency_with(fitted_frequency)
+        return strategy
     return distribute.MultiWorkerMirroredStrategy(devices, **keywords)
 
 

@@ -75,7 +75,7 @@ class Watch:
         step, wait = np.max(join_cluster().gather(own), axis=0).tolist()
         wait, exchange = max(wait - _HANDOVER_SECONDS, 0.0), 0.0
         if strategy.num_replicas_in_sync > 1 and not hasattr(strategy, "averaging_frequency"):
-            measured = strategy._time_exchange(self._model, strategy.gradient_dtype)
+            measured = strategy.time_all_reduce(self._model, strategy.gradient_dtype)
             exchange = min(measured, step - wait)
         parts = StepTime(step - wait - exchange, communication=exchange, input=wait)
         if parts.bottleneck != "compute":

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tfmgpu import registry
-from tfmgpu.distribute import keras_internals
+from tfmgpu.distribute.compat import keras_internals
 from tfmgpu.errors import unknown_name
 from tfmgpu.files import PathLike
 from tfmgpu.hparams import HParams

@@ -1,0 +1,446 @@
+"""What the workers of one job check, each against references that it computes alone.
+
+Usage: python -m tests.distribute.workers.checks FOLDER DEVICES [CHECK...]. Each worker writes what became
+of each check to FOLDER/RANK.json. A process costs seconds, so the checks share one.
+"""
+
+import json
+import logging
+import sys
+import traceback
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, optimizers
+
+import tfmgpu
+from tests.distribute.reference import assert_close, create, fit, mlp, regression, sentences
+from tests.distribute.resuming import go_on, snapshot, with_dropout
+from tests.distribute.test_periodic import BATCHES, DILOCO, by_hand, train, with_momentum
+from tfmgpu.distribute import (
+    MultiWorkerMirroredStrategy,
+    MultiWorkerPeriodicAveragingStrategy,
+    StepHints,
+    join_cluster,
+    worker_rows,
+)
+from tfmgpu.distribute.collectives import timing
+from tfmgpu.distribute.collectives.remote import RemoteCollectives
+from tfmgpu.distribute.strategy import on_this_host
+from tfmgpu.distribute.sync import frequency
+from tfmgpu.log import log
+
+CHECKS = {}
+SLOW = set()
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def slow_check(function):
+    SLOW.add(function.__name__)
+    return check(function)
+
+
+def periodic(frequency=3, **options):
+    return MultiWorkerPeriodicAveragingStrategy(averaging_frequency=frequency, **options)
+
+
+def assert_same_everywhere(values):
+    everyone = join_cluster().gather([np.asarray(v).tolist() for v in keras.tree.flatten(values)])
+    assert all(theirs == everyone[0] for theirs in everyone)
+
+
+def assert_like_one_device(build, *data, strategy=None, tolerance=1e-5, **options):
+    model, reference = create(build, strategy or MultiWorkerMirroredStrategy()), create(build)
+    history = fit(model, *data, **options)
+    assert_close(history, fit(reference, *data, **options), tolerance)
+    assert_close(model.get_weights(), reference.get_weights(), tolerance)
+    assert_same_everywhere([history, model.get_weights()])
+    return model, reference
+
+
+def tagger(**hints):
+    model = keras.Sequential(
+        [keras.Input((5,), dtype="int32"), layers.Embedding(9, 4, mask_zero=True), layers.Dense(3)]
+    )
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(optimizers.Adam(0.02, global_clipnorm=0.3), loss, metrics=["accuracy"])
+    model.step_hints = StepHints(**hints)
+    return model
+
+
+class Traffic:
+    """Notes the type and the size of what strategies send, as it is traced or run eagerly."""
+
+    def __init__(self, patch):
+        self.sent, stock = [], RemoteCollectives._run
+
+        def run(channel, op, flat, *args, **options):
+            if channel._name.startswith("strategy"):
+                self.sent.append((flat.dtype.name, flat.shape[0]))
+            return stock(channel, op, flat, *args, **options)
+
+        patch.setattr(RemoteCollectives, "_run", run)
+
+
+@check
+def team_gathers_and_agrees(folder, patch):
+    team = join_cluster()
+    assert team is join_cluster()
+    assert team.gather("é" * 5000 * team.rank) == ["é" * 5000 * r for r in range(team.size)]
+    team.agree({"same": [1, None]})
+    with pytest.raises(tfmgpu.Error, match=r"hparams.rate: 0 on worker 0, 1 on worker 1") as error:
+        team.agree({"same": 1, "hparams": {"rate": team.rank, "size": 2}})
+    assert "size" not in str(error.value)
+    with pytest.raises(tfmgpu.Error, match="out of step.*worker 0: save"):
+        team.gather(None, "save" if team.is_chief else "train")
+
+
+@check
+def one_host_strategies_are_refused(folder, patch):
+    for name in ("MirroredStrategy", "PeriodicAveragingStrategy"):
+        with pytest.raises(tfmgpu.Error, match=f"Use tfmgpu.MultiWorker{name}"):
+            getattr(tfmgpu, name)()
+    if join_cluster().rank == 1:
+        with on_this_host():
+            model = create(mlp, tfmgpu.MirroredStrategy())
+        x, _ = regression()
+        assert_close(model.predict_on_batch(x), create(mlp)(x).numpy())
+
+
+@check
+def masks_clipping_and_a_last_batch_of_one_row(folder, patch):
+    x, y = sentences(21)
+    model, reference = assert_like_one_device(tagger, x, y, shuffle=True, validation_data=(x, y))
+    assert model.distribute_strategy.num_replicas_in_sync == join_cluster().size * DEVICES
+    assert_close(model.predict(x, batch_size=10, verbose=0), reference(x).numpy())
+
+
+@slow_check
+def synchronized_batch_norm_from_the_chiefs_weights(folder, patch):
+    def build():
+        return mlp(layers.BatchNormalization(momentum=0.5, synchronized=True))
+
+    with MultiWorkerMirroredStrategy().scope():
+        keras.utils.set_random_seed(join_cluster().rank)
+        model = build()
+    reference, (x, y) = create(build), regression(22)
+    assert_close(fit(model, x, y), fit(reference, x, y), 1e-4)
+    if not join_cluster().is_chief:
+        model.set_weights([weight + 1 for weight in model.get_weights()])
+    assert_close(fit(model, x, y), fit(reference, x, y), 1e-4)
+    assert_close(model.get_weights(), reference.get_weights(), 1e-4)
+
+
+@slow_check
+def own_rows_in_pieces(folder, patch):
+    team, (x, y) = join_cluster(), sentences(14)
+    batches = [(x[:13], y[:13]), (x[13:], y[13:])]
+
+    def build():
+        return tagger(rows_per_pass=3, varying_shapes=True, report_gradient_norm=True)
+
+    def own():
+        for x, y in batches:
+            rows = worker_rows(len(x), team.rank, team.size, DEVICES)
+            yield x[rows], y[rows]
+
+    strategy, spec = MultiWorkerMirroredStrategy(), tf.TensorSpec([None, 5], tf.int32)
+    model, reference = create(build, strategy), create(build)
+    dataset = tf.data.Dataset.from_generator(own, output_signature=(spec, spec))
+    iterator = iter(strategy.distribute_own_rows(dataset))
+    for batch in batches:
+        model.reset_metrics()
+        logs = model.make_train_function()(iterator)
+        assert_close(logs["loss"], reference.train_on_batch(*batch)[0])
+        assert_same_everywhere(logs["gradient_norm"])
+    assert_close(model.get_weights(), reference.get_weights())
+
+
+@slow_check
+def each_worker_reads_its_own_input_of_any_length(folder, patch):
+    strategy, (x, y) = MultiWorkerMirroredStrategy(), regression(25)
+
+    def read(context):
+        rows = tf.data.Dataset.from_tensor_slices((x, y))
+        rows = rows.shard(context.num_input_pipelines, context.input_pipeline_id)
+        return rows.batch(context.get_per_replica_batch_size(12))
+
+    model, reference = create(mlp, strategy), create(mlp)
+    history = fit(model, strategy.distribute_datasets_from_function(read), batch_size=None)
+    assert_close(history, fit(reference, x, y, batch_size=12))
+    assert_close(model.get_weights(), reference.get_weights())
+
+
+@slow_check
+def shuffling_is_common_and_other_input_is_noticed(folder, patch):
+    team, warnings, (x, y) = join_cluster(), [], regression(20)
+    patch.setattr(logging.getLogger("tfmgpu"), "warning", warnings.append)
+    assert_same_everywhere(UNSEEDED_ORDER)
+    model = create(mlp, MultiWorkerMirroredStrategy())
+    model.evaluate(x, y, verbose=0)
+    assert not warnings
+    model.evaluate(x + team.rank, y, verbose=0)
+    assert ["first batches differ" in warning for warning in warnings] == [True] * team.is_chief
+    with pytest.raises(tfmgpu.Error, match="number of batches: 2 on worker 0, 1 on"):
+        model.evaluate(x[team.rank * 5 :], y[team.rank * 5 :], batch_size=15, verbose=0)
+
+
+@slow_check
+def custom_steps_and_loops_reduce_over_all_workers(folder, patch):
+    class Custom(keras.Sequential):
+        def train_step(self, data):
+            return super().train_step(data)
+
+    def build():
+        model = Custom(mlp().layers)
+        model.build((None, 5))
+        model.compile("adam", "mse")
+        return model
+
+    strategy = MultiWorkerMirroredStrategy()
+    model, reference = create(build, strategy), create(build)
+    assert_close(train(model), train(reference))
+    assert_close(model.get_weights(), reference.get_weights())
+
+    def draw():
+        number = tf.distribute.get_replica_context().replica_id_in_sync_group
+        return tf.fill([1], number), dropout(tf.ones([1, 64]), training=True)
+
+    dropout, count = create(lambda: layers.Dropout(0.5), strategy), strategy.num_replicas_in_sync
+    numbers, masks = strategy.run(draw)
+    assert strategy.gather(numbers, 0).numpy().tolist() == list(range(count))
+    assert strategy.reduce("SUM", numbers, axis=0) == sum(range(count))
+    assert len(np.unique(strategy.gather(masks, 0), axis=0)) == count
+
+
+@check
+def unseeded_weights_start_alike_and_unseeded_draws_do_not(folder, patch):
+    team = join_cluster()
+    with MultiWorkerMirroredStrategy().scope():
+        weight = tf.Variable(np.float32(team.rank + 1))
+    assert team.gather(weight.numpy()) == [1.0] * team.size
+    with tf.device("CPU:0"):
+        tf.random.set_seed(None)
+        noise = tf.data.Dataset.range(1).map(lambda _: tf.random.uniform([]))
+        draws = team.gather([next(iter(noise)).numpy() for _ in range(2)])
+    assert len(set(np.ravel(draws))) == 2 * team.size
+
+
+@check
+def a_callback_on_the_chief_alone_holds_for_all(folder, patch):
+    model = create(mlp, MultiWorkerMirroredStrategy())
+    lower = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: model.optimizer.learning_rate.assign(0.001)
+    )
+    callbacks = [lower] * join_cluster().is_chief
+    model.fit(*regression(16), epochs=2, callbacks=callbacks, verbose=0)
+    assert_same_everywhere(model.get_weights())
+
+
+@check
+def periodic_equals_averaged_stock_models(folder, patch):
+    team, traffic, sent = join_cluster(), Traffic(patch), []
+    model = create(with_momentum, periodic(2, warmup_steps=2, **DILOCO))
+    gathers, gather = [], team.gather
+    patch.setattr(team, "gather", lambda *args: gathers.append(args) or gather(*args))
+    count = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda *_, **__: (traffic.sent.clear(), gathers.clear()),
+        on_train_batch_end=lambda *_, **__: sent.append(bool(traffic.sent or gathers)),
+    )
+    history = train(model, callbacks=[count])
+    assert sent == [True, True, False, True, False, True, False]
+    expected = by_hand(with_momentum, team.size, 2, warmup=2, rate=0.7, momentum=0.9)
+    assert_close(model.get_weights(), expected)
+    assert_same_everywhere([history, model.get_weights()])
+
+
+@slow_check
+def checkpoints_hold_the_average_and_the_chief_writes_them(folder, patch):
+    team = join_cluster()
+    options = {"save_weights_only": True}
+    callbacks = [
+        keras.callbacks.ModelCheckpoint(folder / f"{team.rank}.weights.h5", save_freq=5, **options),
+        keras.callbacks.CSVLogger(folder / f"{team.rank}.csv"),
+    ]
+    if team.is_chief:  # And what only one worker does at the end of an epoch.
+        callbacks.append(keras.callbacks.ModelCheckpoint(folder / "end.weights.h5", **options))
+        stop = lambda *_, **__: setattr(model, "stop_training", True)  # noqa: E731
+        callbacks.append(keras.callbacks.LambdaCallback(on_epoch_end=stop))
+    model = create(with_momentum, periodic())
+    x, y = (np.concatenate(part) for part in zip(*BATCHES, strict=True))
+    assert len(fit(model, x, y, batch_size=12, epochs=3, callbacks=callbacks)["loss"]) == 1
+    written = {path.name for path in folder.iterdir() if path.suffix in (".h5", ".csv")}
+    assert written == {"0.weights.h5", "0.csv", "end.weights.h5"}
+    stock = create(mlp)
+    with pytest.warns(UserWarning, match="optimizer"):
+        stock.load_weights(folder / "end.weights.h5")
+    assert_close(stock.get_weights(), by_hand(with_momentum, team.size, 3))
+    assert_close(model.get_weights(), stock.get_weights())
+
+
+@check
+def resuming_between_two_averagings(folder, patch):
+    options = DILOCO | {"average_optimizer_state": False}
+    model = create(with_dropout, periodic(**options))
+    for x, y in BATCHES[:4]:
+        model.train_on_batch(x, y)
+    mean, stock = model.get_weights(), create(with_dropout)
+    stock.set_weights(mean)
+    assert_close(model.test_on_batch(*BATCHES[0]), stock.test_on_batch(*BATCHES[0]))
+    state, traffic = model.distribute_strategy.state(model), Traffic(patch)
+    resumed = snapshot(model, with_dropout)
+    assert not traffic.sent
+    assert np.ptp(state["replicas_0"], axis=0).max() > 1e-3
+    assert_close(mean[0], state["replicas_0"].mean(0))
+    assert_close(go_on(resumed(periodic(**options)), BATCHES[4:]), go_on(model, BATCHES[4:]), 0)
+    with on_this_host():
+        alone = resumed(tfmgpu.PeriodicAveragingStrategy(1, averaging_frequency=3))
+    assert_close(alone.get_weights(), mean)
+
+
+@slow_check
+def auto_on_a_slow_link_sends_16_bits_and_no_gradients(folder, patch):
+    patch.setattr(timing, "time_remote", lambda *_: 60.0)
+    strategy = periodic("auto", gradient_dtype="float16", average_optimizer_state=False)
+    model, traffic = create(mlp, strategy), Traffic(patch)
+    train(model)
+    assert strategy.averaging_frequency > len(BATCHES)
+    assert_same_everywhere(strategy.averaging_frequency)
+    assert [sent for sent in traffic.sent if sent[1] > 4] == [("float16", model.count_params())]
+    assert_close(model.get_weights(), by_hand(mlp, join_cluster().size, len(BATCHES)), 2e-3)
+
+
+@slow_check
+def auto_on_a_fast_link_is_one_device(folder, patch):
+    patch.setattr(frequency, "_NEGLIGIBLE_SECONDS", 1.0)
+    strategy = periodic("auto")
+    model, _ = assert_like_one_device(with_momentum, *regression(41), strategy=strategy)
+    assert strategy.averaging_frequency == 1
+    assert_same_everywhere(seconds := strategy.time_all_reduce(model, "bfloat16"))
+    assert seconds > 0
+
+
+@slow_check
+def gradients_travel_in_16_bits(folder, patch):
+    for dtype in ("bfloat16", "float16"):
+        strategy = MultiWorkerMirroredStrategy(gradient_dtype=dtype)
+        assert_like_one_device(tagger, *sentences(21), strategy=strategy, tolerance=0.02)
+
+
+@slow_check
+def eager_steps_xla_and_accumulation(folder, patch):
+    for options in ({"run_eagerly": True}, {"jit_compile": True, "steps_per_execution": 2}):
+        assert_like_one_device(
+            lambda options=options: mlp(
+                layers.ActivityRegularization(l2=0.01),
+                optimizer=optimizers.SGD(0.1, gradient_accumulation_steps=2, use_ema=True),
+                metrics=["mae", keras.metrics.RootMeanSquaredError()],
+                **options,
+            ),
+            *regression(21),
+            sample_weight=np.linspace(0, 2, 21),
+        )
+
+
+@slow_check
+def a_worker_without_rows_sits_a_local_step_out(folder, patch):
+    def build():
+        return mlp(layers.BatchNormalization(), layers.Dropout(0.1), optimizer=optimizers.Adam())
+
+    model = create(build, periodic(2, average_optimizer_state=False))
+    history = fit(model, *regression(25), batch_size=12)
+    if join_cluster().is_chief:
+        model.save(folder / "model.keras")
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())
+    assert_same_everywhere([history, [v.numpy() for v in model.variables]])
+
+
+@slow_check
+def random_draws_differ_and_any_output_is_predicted(folder, patch):
+    class Noise(keras.Model):
+        def call(self, x):
+            noise = tf.random.uniform(tf.shape(x))
+            return {"noise": noise, "kept": tf.ragged.boolean_mask(x, x > 0), "sign": x > 0}
+
+    model, (x, _) = create(Noise, MultiWorkerMirroredStrategy()), regression(13)
+    outputs = model.predict(x, batch_size=12, verbose=0)
+    assert len(np.unique(outputs["noise"][:12], axis=0)) == 12
+    assert outputs["kept"].to_list() == [row[row > 0].tolist() for row in x]
+    assert (outputs["sign"] == (x > 0)).all()
+
+
+@slow_check
+def an_overflow_on_the_last_worker_skips_the_step_on_all(folder, patch):
+    def build():
+        return mlp(optimizer=optimizers.LossScaleOptimizer(optimizers.SGD(0.1)))
+
+    x, y = regression(12)
+    y[-1] = np.inf
+    model = create(build, MultiWorkerMirroredStrategy(gradient_dtype="float16"))
+    before = model.get_weights()
+    model.train_on_batch(x, y)
+    assert_close(model.get_weights(), before, 0)
+
+
+@slow_check
+def input_that_is_prefetched_to_the_devices(folder, patch):
+    strategy, (x, y) = MultiWorkerMirroredStrategy(), regression(21)
+    model, reference = create(mlp, strategy), create(mlp)
+    batches = tf.data.Dataset.from_tensor_slices((x, y)).batch(10)
+    batches = strategy.experimental_distribute_dataset(batches)
+    assert_close(fit(model, batches, batch_size=None), fit(reference, x, y))
+    assert_close(model.predict(batches, verbose=0), reference(x).numpy())
+
+
+@check
+def replicas_that_have_parted_are_found_by_all(folder, patch):
+    strategy = MultiWorkerMirroredStrategy()
+    model, is_last = create(mlp, strategy), strategy.team.rank == strategy.team.size - 1
+    kernel, before = model.weights[0], model.get_weights()
+    kernel.assign(before[0] * np.float32(1 + 3e-7 * is_last))
+    strategy.check_replicas(model)
+    assert_close(model.get_weights(), before, 0)  # What rounding did is undone.
+    kernel.assign(before[0] + 0.01 * is_last)
+    with pytest.raises(tfmgpu.Error, match=f"worker {strategy.team.size - 1}: .*kernel' differs"):
+        strategy.check_replicas(model)
+
+
+@check
+def fit_warns_before_it_hides_that_workers_have_parted(folder, patch):
+    def spoil(batch, logs):
+        model.weights[0].assign_add(np.full((5, 4), 0.01 * join_cluster().rank, "f"))
+
+    model, warnings = create(mlp, MultiWorkerMirroredStrategy()), []
+    patch.setattr(log, "warning", warnings.append)
+    spoiling = keras.callbacks.LambdaCallback(on_train_batch_end=spoil)
+    fit(model, *regression(10), epochs=1, callbacks=[spoiling])
+    assert "differs from the chief's" in warnings[0]
+
+
+@slow_check
+def each_device_may_be_a_group(folder, patch):
+    model = create(with_momentum, periodic(2, group_size=1))
+    train(model)
+    assert_close(model.get_weights(), by_hand(with_momentum, join_cluster().size * DEVICES, 2))
+
+
+if __name__ == "__main__":
+    FOLDER, DEVICES = Path(sys.argv[1]), int(sys.argv[2])
+    tfmgpu.configure_devices(cpu_devices=DEVICES)
+    rank, outcomes = join_cluster().rank, {}
+    UNSEEDED_ORDER = list(tf.data.Dataset.range(20).shuffle(20).as_numpy_iterator())
+    for name in sys.argv[3:]:
+        with pytest.MonkeyPatch.context() as patch:
+            try:
+                CHECKS[name](FOLDER, patch)
+                outcomes[name] = "passed"
+            except (Exception, pytest.fail.Exception):
+                outcomes[name] = traceback.format_exc()
+        (FOLDER / f"{rank}.json").write_text(json.dumps(outcomes))

@@ -1,0 +1,111 @@
+"""Collectives over a mesh: within each worker first, and then between the workers."""
+
+import itertools
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tfmgpu.devices import gpu_ids
+from tfmgpu.distribute.collectives import nccl, timing
+from tfmgpu.distribute.collectives.local import LocalCollectives, PerReplica
+from tfmgpu.distribute.compat.tf_internals import Copies
+from tfmgpu.distribute.mesh import Group, Mesh
+from tfmgpu.distribute.process_group import ProcessGroup
+from tfmgpu.errors import Error
+
+_channel_numbers = itertools.count()
+
+
+class Collectives:
+    """All the communication of one strategy. Its workers create it together.
+
+    Args:
+        communication: What carries tensors between workers: "ring", "nccl" or "auto".
+        gradient_dtype: The 16-bit type of compressed sums, if any.
+    """
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        process_group: ProcessGroup,
+        communication: str,
+        gradient_dtype: str | None,
+    ) -> None:
+        self.mesh, self.process_group, self.gradient_dtype = mesh, process_group, gradient_dtype
+        gpu = mesh.devices[0] if self._chooses_nccl(communication) else None
+        number = process_group.gather(next(_channel_numbers))[0]
+        self.remote = process_group.open_channel(f"strategy {number}", gpu)
+        if gpu:
+            nccl.probe("NCCL between the workers", self._sum_is_right, nccl.ADVICE_BETWEEN_HOSTS)
+        self.local = LocalCollectives(mesh.replica_devices)
+
+    def all_reduce(
+        self, values: PerReplica, group: Group, compress: bool = False, keep_sparse: bool = False
+    ) -> PerReplica:
+        """Return the sums over a group, for each of its replicas here. Some may have sent nothing.
+
+        Args:
+            compress: Whether floats cross the slowest link in `gradient_dtype`.
+            keep_sparse: Whether slices must stay slices.
+        """
+        wire = self.gradient_dtype if compress else None
+        if len(group.workers) == 1:
+            return self.local.all_reduce(values, group.replicas, self._local(wire), keep_sparse)
+        first, *_ = self.local.all_reduce(values, list(values), keep_sparse=True).values()
+        return dict.fromkeys(group.replicas, self.remote.all_reduce(first, group.workers, wire))
+
+    def copy_from_chief(self, variables: Sequence[Copies]) -> None:
+        """Give all workers the chief's values. Only those that differ travel."""
+        if self.mesh.workers == 1:
+            return
+        prints = self.process_group.gather([fingerprint([each[0].numpy()]) for each in variables])
+        differing = [
+            each for each, *own in zip(variables, *prints, strict=True) if len(set(own)) > 1
+        ]
+        with self.process_group.explaining():
+            values = self.remote.broadcast([each[0].read_value() for each in differing])
+        for each, value in zip(differing, values, strict=True):
+            for copy in each:
+                copy.assign(value)
+
+    def time_all_reduce(
+        self, variables: Sequence[tf.Variable], wire: str | None, within_worker: bool = True
+    ) -> float:
+        """Return the seconds for a sum of tensors like these variables, the same on all workers."""
+        seconds = 0.0
+        if variables and within_worker and len(self.mesh.replicas) > 1:
+            own = timing.time_local(self.local, variables, self._local(wire))
+            seconds += max(self.process_group.gather(own, "time the link"))
+        if variables and self.mesh.workers > 1:
+            size = timing.count_bytes(variables, wire)
+            seconds += timing.time_remote(self.process_group, self.remote, size)
+        return seconds
+
+    def _local(self, wire: str | None) -> str | None:
+        """In a cluster, only the link between hosts is worth rounding for."""
+        return wire if self.mesh.workers == 1 else None
+
+    def _chooses_nccl(self, communication: str) -> bool:
+        gpus = self.process_group.gather(gpu_ids(self.mesh.devices[:1]))
+        # NCCL refuses two workers on one GPU.
+        is_possible = all(gpus) and len({own[0] for own in gpus}) == len(gpus)
+        if communication == "nccl" and not is_possible:
+            raise Error('communication="nccl" needs a GPU for each worker. Use "ring" or "auto".')
+        if communication == "auto":
+            is_possible = is_possible and all(self.process_group.gather(nccl.is_enabled()))
+        return is_possible and communication != "ring" and self.mesh.workers > 1
+
+    def _sum_is_right(self) -> bool:
+        (total,) = self.remote.all_reduce([tf.constant(nccl.probe_values(self.mesh.rank))])
+        return np.array_equal(total, sum(map(nccl.probe_values, range(self.mesh.workers))))
+
+
+def fingerprint(arrays: Sequence[np.ndarray]) -> int:
+    """Return a number by which workers can tell whether they hold the same arrays."""
+    value = 0
+    for array in map(np.asarray, arrays):
+        content = repr(array.tolist()).encode() if array.dtype.kind in "OS" else array.tobytes()
+        value = zlib.crc32(content, value)
+    return value

@@ -1,0 +1,166 @@
+"""Adding tensors up over the devices of one worker."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias, TypeVar
+
+import tensorflow as tf
+
+from tfmgpu.distribute.collectives import nccl, stalls
+from tfmgpu.distribute.collectives.codec import Codec, Encoded, static
+
+BUCKET_BYTES = 2**24  # Enough for NCCL to reach its full rate.
+
+Summand: TypeAlias = tf.Tensor | tf.IndexedSlices  # Or None, on every replica alike.
+PerReplica = dict[int, list[Summand]]
+Value = TypeVar("Value")
+Result = TypeVar("Result")
+
+
+class LocalCollectives:
+    """Sums one list of tensors a replica, through NCCL where it can and else by copying."""
+
+    def __init__(self, devices: Sequence[str]) -> None:
+        self.devices = tuple(devices)
+        self.uses_nccl = nccl.can_join(self.devices)
+
+    def watched(self) -> contextlib.AbstractContextManager[None]:
+        """Return a block for running a graph with these sums, which is reported if it stalls."""
+        return stalls.nccl_watchdog().watching() if self.uses_nccl else contextlib.nullcontext()
+
+    def all_reduce(
+        self,
+        values: PerReplica,
+        receivers: Sequence[int],
+        wire: str | None = None,
+        keep_sparse: bool = False,
+    ) -> PerReplica:
+        """Return the sums of the senders' `values` for each receiver.
+
+        Args:
+            wire: The 16-bit type in which floats travel, if any.
+            keep_sparse: Whether slices stay slices. Otherwise they travel in the smaller form.
+        """
+        if len(receivers) == 1 and list(values) == list(receivers):
+            return values
+        columns = [
+            dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)
+        ]
+        sums: PerReplica = {receiver: [None] * len(columns) for receiver in receivers}
+        dense = {}
+        for position, column in enumerate(columns):
+            first = next(iter(column.values()))
+            if isinstance(first, tf.IndexedSlices):
+                totals = self._sum_slices(column, receivers, wire, keep_sparse)
+                for receiver, total in zip(receivers, totals, strict=True):
+                    sums[receiver][position] = total
+            elif first is not None:
+                dense[position] = column
+        if dense:
+            tensors = {r: [column[r] for column in dense.values()] for r in values}
+            for receiver, totals in self._sum_dense(tensors, receivers, wire).items():
+                for position, total in zip(dense, totals, strict=True):
+                    sums[receiver][position] = total
+        return sums
+
+    def on_each(
+        self, function: Callable[[Value], Result], values: dict[int, Value]
+    ) -> dict[int, Result]:
+        """Return `function` of each replica's value, computed on that replica's device."""
+        results = {}
+        for replica, value in values.items():
+            with tf.device(self.devices[replica]):
+                results[replica] = function(value)
+        return results
+
+    def _sum_slices(
+        self,
+        slices: dict[int, tf.IndexedSlices],
+        receivers: Sequence[int],
+        wire: str | None,
+        keep_sparse: bool,
+    ) -> list[Summand]:
+        first = next(iter(slices.values()))
+
+        def gathered() -> list[tf.IndexedSlices]:
+            rows = self.on_each(lambda part: _encode(part.values, wire), slices)
+
+            def join(_: None) -> tf.IndexedSlices:
+                values = tf.concat([part.decode()[0] for part in rows.values()], 0)
+                indices = tf.concat([part.indices for part in slices.values()], 0)
+                return tf.IndexedSlices(values, indices, first.dense_shape)
+
+            return list(self.on_each(join, dict.fromkeys(receivers)).values())
+
+        def summed() -> list[tf.Tensor]:
+            dense = self.on_each(lambda part: [tf.convert_to_tensor(part)], slices)
+            return [total for (total,) in self._sum_dense(dense, receivers, wire).values()]
+
+        def gathered_then_dense() -> list[tf.Tensor]:
+            joined = dict(zip(receivers, gathered(), strict=True))
+            return list(self.on_each(tf.convert_to_tensor, joined).values())
+
+        if keep_sparse:
+            return gathered()
+        # Gathering brings a device every sender's rows; summing, the table about twice.
+        counts = self.on_each(lambda part: static(tf.size(part.indices)), slices)
+        is_smaller = sum(counts.values()) < 2 * static(tf.cast(first.dense_shape[0], tf.int32))
+        if isinstance(is_smaller, bool):
+            return gathered() if is_smaller else summed()
+        return tf.cond(is_smaller, gathered_then_dense, summed)
+
+    def _sum_dense(
+        self, tensors: PerReplica, receivers: Sequence[int], wire: str | None
+    ) -> PerReplica:
+        # NCCL's kernels wait for each other, which eager execution and branches do not allow.
+        graph = tf.compat.v1.get_default_graph()
+        straight = tf.inside_function() and not getattr(graph, "is_control_flow_graph", False)
+        if not (self.uses_nccl and straight and list(tensors) == list(receivers)):
+            return self._sum_by_copying(tensors, receivers, wire)
+        sums: PerReplica = {replica: [] for replica in tensors}
+        # Each bucket's call starts as soon as its own gradients are ready.
+        for bucket in _buckets(next(iter(tensors.values()))):
+            part = {replica: row[bucket] for replica, row in tensors.items()}
+            for replica, totals in self._sum_in_nccl(part, Codec.of(wire, over_nccl=True)).items():
+                sums[replica][:0] = totals
+        return sums
+
+    def _sum_by_copying(
+        self, tensors: PerReplica, receivers: Sequence[int], wire: str | None
+    ) -> PerReplica:
+        """Sum each tensor on one device, in turn. CPU devices share memory: nothing is copied."""
+        sent = self.on_each(lambda row: [_encode(tensor, wire) for tensor in row], tensors)
+        totals = []
+        for owner, column in zip(itertools.cycle(tensors), zip(*sent.values(), strict=True)):
+            with tf.device(self.devices[owner]):
+                totals.append(_encode(tf.add_n([part.decode()[0] for part in column]), wire))
+        return self.on_each(lambda _: [t.decode()[0] for t in totals], dict.fromkeys(receivers))
+
+    def _sum_in_nccl(self, tensors: PerReplica, codec: Codec) -> PerReplica:
+        replicas = {replica: replica for replica in tensors}
+        bounds = self.on_each(lambda row: [codec.peaks(row)], tensors)
+        if codec.wire:  # NCCL adds in float16, so the scales must be common to all.
+            bounds = self._sum_by_copying(bounds, list(replicas), None)
+        encoded = self.on_each(lambda r: codec.encode(tensors[r], bounds[r][0]), replicas)
+        devices = [self.devices[replica] for replica in replicas]
+        by_type = zip(*self.on_each(Encoded.pack, encoded).values(), strict=True)
+        reduced = [nccl.all_reduce(buffers, devices) for buffers in by_type]
+        arrived = dict(zip(replicas, zip(*reduced, strict=True), strict=True))
+        return self.on_each(lambda r: encoded[r].unpack(arrived[r]), replicas)
+
+
+def _encode(tensor: tf.Tensor, wire: str | None) -> Encoded:
+    """Encode a tensor that is decoded before anything is added to it."""
+    codec = Codec.of(wire)
+    return codec.encode([tensor], codec.peaks([tensor]))
+
+
+def _buckets(tensors: list[tf.Tensor]) -> Iterator[slice]:
+    """Cut the list into runs, from its end: a backward pass gives the last gradients first."""
+    end, size = len(tensors), 0
+    for start in reversed(range(end)):
+        size += (tensors[start].shape.num_elements() or 0) * tensors[start].dtype.size
+        if size >= BUCKET_BYTES or start == 0:
+            yield slice(start, end)
+            end, size = start, 0

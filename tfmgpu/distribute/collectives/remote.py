@@ -1,0 +1,142 @@
+"""Collectives between workers, eagerly or in a graph."""
+
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from tfmgpu.distribute.collectives import ops
+from tfmgpu.distribute.collectives.codec import Codec, Encoded
+from tfmgpu.distribute.collectives.local import Summand
+from tfmgpu.distribute.compat import tf_internals
+
+Workers = tuple[int, ...]  # The ranks that take part.
+
+_MOST_AT_ONCE = 2**26  # Elements. gRPC carries no message above 2 GiB.
+
+
+class Progress:
+    """Counts the collective ops on all channels of this process.
+
+    Attributes:
+        begun: For each worker, those that this one has begun with it. Its own entry has them all.
+        ended: How many are over.
+    """
+
+    def __init__(self, workers: int) -> None:
+        with tf_internals.outside_any_scope(), tf.device(tf_internals.HOST):
+            self.begun = tf.Variable(tf.zeros([workers], tf.int64), trainable=False)
+            self.ended = tf.Variable(tf.zeros([], tf.int64), trainable=False)
+
+    def counting(
+        self, op: Callable[[tf.Tensor], tf.Tensor], flat: tf.Tensor, workers: Workers
+    ) -> tf.Tensor:
+        """Return `op(flat)`, which these workers run together."""
+        partners = [int(rank in workers) for rank in range(self.begun.shape[0])]
+        with tf.device(tf_internals.HOST), tf.control_dependencies([flat]):
+            begun = self.begun.assign_add(partners, read_value=False)
+        with tf.control_dependencies([] if begun is None else [begun]):
+            result = op(flat)
+        with tf.device(tf_internals.HOST), tf.control_dependencies([result]):
+            self.ended.assign_add(1, read_value=False)
+        return result
+
+
+class RemoteCollectives:
+    """One channel between the workers, on which all must make the same calls in the same order.
+
+    Args:
+        name: The same on all workers, and another for each channel.
+        progress: Where its ops are counted, if anywhere.
+        gpu: The GPU from which NCCL carries the buffers. Without one, gRPC does, from the host.
+    """
+
+    def __init__(
+        self, name: str, rank: int, size: int, progress: Progress | None, gpu: str | None = None
+    ) -> None:
+        self.rank, self.device = rank, gpu or tf_internals.HOST
+        self._everyone = tuple(range(size))
+        self._name, self._progress, self._uses_nccl = name, progress, gpu is not None
+        self._token = ops.make_token(self.device)
+        # Sizes are needed on the host, and reading them from a GPU would stall it.
+        self._for_sizes = RemoteCollectives(f"{name} sizes", rank, size, progress) if gpu else self
+
+    def all_reduce(
+        self, values: Sequence[Summand], workers: Workers | None = None, wire: str | None = None
+    ) -> list[Summand]:
+        """Return the sums over `workers`, by default all. Slices stay slices.
+
+        Args:
+            wire: The 16-bit type in which floats travel, if any.
+        """
+        workers, totals = workers or self._everyone, list(values)
+        if len(workers) == 1:
+            return totals
+        codec = Codec.of(wire, self._uses_nccl)
+        sparse = {i: v for i, v in enumerate(values) if isinstance(v, tf.IndexedSlices)}
+        dense = {i: v for i, v in enumerate(values) if v is not None and i not in sparse}
+        with tf.device(self.device):
+            peaks = codec.peaks([*dense.values(), *(slices.values for slices in sparse.values())])
+            bounds = None if peaks is None else self._reduce(peaks, workers)
+
+            def encode(tensors: list[tf.Tensor], first: int) -> Encoded:
+                own = None if bounds is None else bounds[first : first + len(tensors)]
+                return codec.encode(tensors, own)
+
+            encoded = encode(list(dense.values()), 0)
+            sums = encoded.unpack([self._reduce(buffer, workers) for buffer in encoded.pack()])
+            for position, total in zip(dense, sums, strict=True):
+                totals[position] = total
+            for number, (position, slices) in enumerate(sparse.items(), len(dense)):
+                encoded = encode([slices.values], number)
+                (rows,) = encoded.decode([self.all_gather(encoded.tensors[0], workers)])
+                indices = self.all_gather(slices.indices, workers)
+                totals[position] = tf.IndexedSlices(rows, indices, slices.dense_shape)
+        return totals
+
+    def broadcast(
+        self, tensors: Sequence[tf.Tensor], root: int = 0, workers: Workers | None = None
+    ) -> list[tf.Tensor]:
+        """Return the tensors of the worker `root`."""
+        own = tensors if self.rank == root else list(map(tf.zeros_like, tensors))
+        return self.all_reduce(own, workers)
+
+    def all_gather(self, tensor: tf.Tensor, workers: Workers) -> tf.Tensor:
+        """Return the workers' rows, of which each may have any number, in the order of rank."""
+        with tf.device(self.device):
+            # There is no op to gather bfloat16, so its bits travel as those of float16.
+            sent = tf.cast(tensor, Codec().carrier(tensor.dtype))
+            sent = tf.bitcast(sent, tf.float16) if sent.dtype == tf.bfloat16 else sent
+            shape = tf.shape(sent)
+            with tf.device(tf_internals.HOST):
+                counts = tf.unstack(self._for_sizes.stack(shape[0], workers), len(workers))
+                missing = tf.reduce_max([*counts, 1]) - shape[0]
+                filler_shape = tf.concat([[missing], shape[1:]], 0)
+            stacked = self.stack(tf.concat([sent, tf.zeros(filler_shape, sent.dtype)], 0), workers)
+            rows = tf.concat([stacked[i, : counts[i]] for i in range(len(workers))], 0)
+            convert = tf.bitcast if tensor.dtype == tf.bfloat16 else tf.cast
+            return tf.ensure_shape(convert(rows, tensor.dtype), [None, *tensor.shape[1:]])
+
+    def stack(self, tensor: tf.Tensor, workers: Workers | None = None) -> tf.Tensor:
+        """Return the workers' tensors, which have one shape, along a new first axis."""
+        workers = workers or self._everyone
+        with tf.device(self.device):
+            flat = self._run(self._members(workers).all_gather, tf.reshape(tensor, [-1]), workers)
+            return tf.reshape(flat, tf.concat([[len(workers)], tf.shape(tensor)], 0))
+
+    def _reduce(self, flat: tf.Tensor, workers: Workers) -> tf.Tensor:
+        size = flat.shape[0]
+        if size == 0:
+            return flat
+        if size is not None and size > _MOST_AT_ONCE:
+            pieces = [flat[i : i + _MOST_AT_ONCE] for i in range(0, size, _MOST_AT_ONCE)]
+            return tf.concat([self._reduce(piece, workers) for piece in pieces], 0)
+        return self._run(self._members(workers).all_reduce, flat, workers)
+
+    def _members(self, workers: Workers) -> ops.Communicator:
+        name = f"{self._name} among {workers}"
+        return ops.Communicator(name, len(workers), self._token, self._uses_nccl)
+
+    def _run(
+        self, op: Callable[[tf.Tensor], tf.Tensor], flat: tf.Tensor, workers: Workers
+    ) -> tf.Tensor:
+        return op(flat) if self._progress is None else self._progress.counting(op, flat, workers)

@@ -1,0 +1,42 @@
+"""Replacing methods of Keras, for what `strategy.run` does not reach.
+
+A hook does what Keras always did unless it runs for one of our strategies.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+Function = Callable[..., Any]
+
+HOOKS: list[tuple[object, str, Function]] = []
+
+
+def hook(owner: object, name: str) -> Callable[[Function], Function]:
+    """Register a replacement for `owner.name`. It gets Keras's own as its first argument."""
+
+    def register(replacement: Function) -> Function:
+        HOOKS.append((owner, name, replacement))
+        return replacement
+
+    return register
+
+
+def install_hooks() -> None:
+    """Put the registered hooks in place; the first strategy or `OnDevice` to be created does."""
+    for registered in HOOKS:
+        install(*registered)
+
+
+@functools.cache
+def install(owner: object, name: str, replacement: Function) -> None:
+    """Put one hook in place, once."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return replacement(stock, *args, **kwargs)
+
+    setattr(owner, name, tf.autograph.experimental.do_not_convert(hooked))

@@ -1,0 +1,204 @@
+"""The private Keras names that the strategies call."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src import backend
+from keras.src.backend.common import stateless_scope
+from keras.src.backend.tensorflow import trainer
+from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.trainers import data_adapters
+from keras.src.trainers import trainer as base_trainer
+
+from tfmgpu.distribute.batches import Batch
+from tfmgpu.distribute.compat.tf_internals import copies
+from tfmgpu.distribute.shard import current_shard
+
+concat = trainer.concat
+supports_jit = base_trainer.model_supports_jit
+
+
+def layers_of(model: keras.Model) -> list[keras.Layer]:
+    """Return the model and all layers in it, at any depth."""
+    return model._flatten_layers()
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """Return the layers directly inside a layer or a model."""
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """Return the layer's weights and seeds, without those of the layers in it."""
+    seeds = [generator.state for generator in layer._seed_generators]
+    return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
+
+
+def is_inferring_shapes() -> bool:
+    """Return whether Keras calls layers only to build them or to learn their shapes."""
+    return stateless_scope.in_stateless_scope()
+
+
+def seed_states(model: keras.Model) -> list[keras.Variable]:
+    """Return the state of each of the model's seed generators."""
+    return [generator.state for layer in layers_of(model) for generator in layer._seed_generators]
+
+
+def stored(variable: keras.Variable) -> tf.Variable:
+    """Return the TensorFlow variable behind a Keras one, whatever scope is open."""
+    return variable._value
+
+
+def inner_optimizer(model: keras.Model) -> keras.Optimizer | None:
+    """Return the model's optimizer, without the one that may scale the loss around it."""
+    return getattr(model.optimizer, "inner_optimizer", model.optimizer)
+
+
+def overrides(model: keras.Model, method: str) -> bool:
+    """Return whether the model brings its own `train_step`, `test_step` or the like."""
+    return getattr(getattr(model, method), "__func__", None) is not getattr(trainer.Trainer, method)
+
+
+def home_of(model: keras.Model) -> tf.distribute.Strategy | None:
+    """Return the strategy in whose scope the model was created."""
+    return model._distribute_strategy
+
+
+def is_built(model: keras.Model) -> bool:
+    """Return whether all layers have their variables."""
+    return all(layer.built for layer in layers_of(model))
+
+
+def frozen_weights(model: keras.Model) -> list[keras.Variable]:
+    """Return the weights that would be trained had they not been frozen."""
+    return [v for layer in layers_of(model) for v in layer._trainable_variables if not v.trainable]
+
+
+def adds_losses(layer: keras.Layer) -> bool:
+    """Return whether the layer itself called `add_loss` when it last ran."""
+    return bool(layer._losses)
+
+
+def own_seed_generators(layer: keras.Layer) -> list[keras.random.SeedGenerator]:
+    """Return the layer's seed generators, without those of the layers in it."""
+    return layer._seed_generators
+
+
+def as_dataset(x: Any, y: Any, batch_size: int | None) -> tf.data.Dataset:
+    """Return the batches that `fit` would draw from `x` and `y`, unshuffled."""
+    return data_adapters.get_data_adapter(x, y, batch_size=batch_size).get_tf_dataset()
+
+
+def build(model: keras.Model, batch: Batch, with_loss: bool) -> None:
+    """Create the variables of the model, and maybe its metrics, without running anything."""
+    if with_loss:
+        optimizer, vars(model)["optimizer"] = model.optimizer, None  # Only training needs slots.
+        try:
+            model._symbolic_build(data_batch=batch)
+        finally:
+            vars(model)["optimizer"] = optimizer
+    elif not is_built(model):
+        x = keras.utils.unpack_x_y_sample_weight(batch)[0]
+        x = keras.tree.map_structure(
+            lambda t: None if t is None else keras.KerasTensor(t.shape, t.dtype.name), x
+        )
+        backend.compute_output_spec(model, x)
+
+
+def move_into_scope(optimizer: keras.Optimizer) -> None:
+    """Recreate the few variables of an optimizer that has no slots yet, in the open scope."""
+    strategy = tf.distribute.get_strategy()
+    if optimizer._distribution_strategy is not strategy and not optimizer.built:
+        optimizer._distribution_strategy = strategy
+        for variable in optimizer._variables:
+            first, *_ = copies(stored(variable)) or [stored(variable)]
+            variable._initialize(first.numpy())
+    for inner in [
+        getattr(optimizer, "inner_optimizer", None),
+        *getattr(optimizer, "optimizers", ()),
+    ]:
+        if inner is not None:
+            move_into_scope(inner)
+
+
+class Saveable(KerasSaveable):
+    """State that Keras saves and loads along with the model whose attribute it is.
+
+    A model without the attribute ignores that part of the file.
+    """
+
+    def _obj_type(self) -> str:
+        return "Optimizer"
+
+
+@contextlib.contextmanager
+def no_random_draws() -> Iterator[None]:
+    """Make Keras's dropout keep everything, and its common distributions give their means."""
+
+    def constant(shape: Any, value: Any, dtype: Any) -> tf.Tensor:
+        dtype = dtype or keras.config.floatx()
+        return tf.zeros(shape, dtype) + tf.cast(value, dtype)
+
+    def normal(
+        shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, seed: Any = None
+    ) -> Any:
+        return constant(shape, mean, dtype)
+
+    def uniform(
+        shape: Any, minval: Any = 0.0, maxval: Any = 1.0, dtype: Any = None, seed: Any = None
+    ) -> Any:
+        return constant(shape, (minval + maxval) / 2, dtype)
+
+    def dropout(inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return inputs
+
+    fixed = {"normal": normal, "truncated_normal": normal, "uniform": uniform, "dropout": dropout}
+    stock = {name: getattr(backend.random, name) for name in fixed}
+    vars(backend.random).update(fixed)
+    try:
+        yield
+    finally:
+        vars(backend.random).update(stock)
+
+
+def forward(model: keras.Model, x: Any, y: Any, weights: Any, training: bool) -> tuple[Any, Any]:
+    """Return the predictions and the loss, as Keras's own steps compute them."""
+    y_pred = model(x, training=training) if model._call_has_training_arg else model(x)
+    loss = model._compute_loss(x, y, y_pred, weights, training=training)
+    shard = current_shard()
+    if shard is not None and overrides(model, "compute_loss") and loss.shape.rank == 0:
+        loss = shard.scalar(loss)
+    return y_pred, loss
+
+
+def track_loss(model: keras.Model, loss: tf.Tensor, rows: Any) -> None:
+    """Add `loss`, over so many rows, to the running mean in the logs."""
+    model._loss_tracker.update_state(loss, sample_weight=rows)
+
+
+@contextlib.contextmanager
+def own_added_losses(model: keras.Model) -> Iterator[None]:
+    """Keep this replica's `add_loss` terms while it waits for the other replicas.
+
+    Layers hold them in plain lists, which the next replica's call would replace.
+    """
+    context = tf.distribute.get_replica_context()
+    merge_call, layers = context.merge_call, layers_of(model)
+
+    def keeping_losses(*args: Any, **kwargs: Any) -> Any:
+        kept = [list(layer._losses) for layer in layers]
+        for layer in layers:
+            layer._losses.clear()
+        result = merge_call(*args, **kwargs)
+        for layer, losses in zip(layers, kept, strict=True):
+            layer._losses[:] = losses
+        return result
+
+    context.merge_call = keeping_losses
+    try:
+        yield
+    finally:
+        del context.merge_call

@@ -1,0 +1,111 @@
+"""The private TensorFlow functions and attributes that the strategies use."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.distribute import cross_device_ops, values
+from tensorflow.python.eager.polymorphic_function import atomic_function
+
+Copies = tuple[tf.Variable, ...]  # Of one variable, on each of a worker's replicas.
+
+HOST = "/device:CPU:0"
+
+
+@contextlib.contextmanager
+def outside_any_scope() -> Iterator[None]:
+    """Leave the open strategy scope, if there is one, for a while."""
+    graph = tf.compat.v1.get_default_graph()
+    before = graph._distribution_strategy_stack, graph._variable_creator_stack
+    graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
+    try:
+        yield
+    finally:
+        graph._distribution_strategy_stack, graph._variable_creator_stack = before
+
+
+def copies(variable: tf.Variable) -> Copies:
+    """Return a variable's copy on each replica, or () if it is not distributed."""
+    return variable._values if isinstance(variable, values.DistributedVariable) else ()
+
+
+def is_mirrored(variable: tf.Variable) -> bool:
+    """Return whether a variable has a copy on each replica, all of which stand for one value."""
+    return isinstance(variable, values.MirroredVariable)
+
+
+def mirrored(parts: Sequence[Any]) -> tf.distribute.DistributedValues:
+    """Return one value that has these equal parts on the replicas."""
+    return values.Mirrored(parts)
+
+
+def are_on(devices: Sequence[str], *distributed: Any) -> bool:
+    """Return whether each of these values or destinations has its parts on `devices`, in order."""
+    wanted = [cross_device_ops.get_devices_from(device)[0] for device in devices]
+    return all(
+        [cross_device_ops.get_devices_from(name)[0] for name in names] == wanted
+        for names in map(cross_device_ops.get_devices_from, distributed)
+    )
+
+
+def promise_full_rounds(dataset: tf.distribute.DistributedDataset) -> None:
+    """Spare `dataset` the slow search for replicas whose input has ended before the others'."""
+    dataset._enable_get_next_as_optional = False
+
+
+def run_until_all_end(dataset: tf.distribute.DistributedDataset) -> None:
+    """Give replicas whose input has ended empty batches, for as long as any other has rows."""
+    dataset._enable_get_next_as_optional = True
+    dataset._cardinality = tf.data.UNKNOWN_CARDINALITY
+
+
+def enclosing_function() -> tf.Graph:
+    """Return the graph of the `tf.function` being traced, also from inside a loop or a branch."""
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph
+
+
+def at_each_call(read: Callable[[], tf.Tensor], dtype: tf.DType) -> tf.Tensor:
+    """Return a scalar that the enclosing `tf.function` gets from `read` whenever it is called."""
+    function = enclosing_function()
+    with function.as_default():
+        return function.capture_call_time_value(read, tf.TensorSpec([], dtype))
+
+
+def inner_graphs(op: tf.Operation) -> list[tf.Graph]:
+    """Return the bodies of a loop, a branch or a function call."""
+    if op.type in ("PartitionedCall", "StatefulPartitionedCall"):
+        return [atomic_function.to_func_graph(op.graph._get_function(op.get_attr("f").name))]
+    names = ("_body_graph", "_true_graph", "_false_graph")
+    return [getattr(op, name) for name in names if hasattr(op, name)]
+
+
+def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
+    """Make an op of a graph that is still being traced wait for another."""
+    op._add_control_input(earlier)
+
+
+def create_op(like: tf.Operation, inputs: list[tf.Tensor], name: str) -> tf.Operation:
+    """Return a new op with the type and the attributes of another, but none of its ties."""
+    attrs = {key: value for key, value in like.node_def.attr.items() if key != "_class"}
+    dtypes = [output.dtype for output in like.outputs]
+    return like.graph._create_op_internal(like.type, inputs, dtypes, name=name, attrs=attrs)
+
+
+def call_pruned(function: Callable[[Any], tf.Tensor], argument: Any) -> tf.Tensor:
+    """Return `function(argument)`, running only the ops that the result needs: no side effects."""
+    leaves = tf.nest.flatten(argument, expand_composites=True)
+    tensors = [leaf for leaf in leaves if leaf is not None]
+
+    def on_tensors(*placeholders: tf.Tensor) -> tf.Tensor:
+        remaining = iter(placeholders)
+        filled = [None if leaf is None else next(remaining) for leaf in leaves]
+        return function(tf.nest.pack_sequence_as(argument, filled, expand_composites=True))
+
+    whole = tf.compat.v1.wrap_function(
+        on_tensors, [tf.TensorSpec(t.shape, t.dtype) for t in tensors]
+    )
+    return whole.prune(whole.inputs[: len(tensors)], whole.outputs[0])(*tensors)

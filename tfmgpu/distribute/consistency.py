@@ -1,0 +1,157 @@
+"""Making replicas start equal, and finding out whether they still are.
+
+Checksums are exact, but copies may differ in their last bits with no fault: a GPU adds an
+embedding's repeated rows in no fixed order, and unlike processors round differently. So where
+checksums differ the values are compared, and a difference that small is simply removed.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Iterator, Sequence
+
+import keras
+import ml_dtypes
+import numpy as np
+import tensorflow as tf
+
+from tfmgpu.distribute import batches
+from tfmgpu.distribute.collectives.hierarchical import Collectives, fingerprint
+from tfmgpu.distribute.compat import keras_internals, tf_internals
+from tfmgpu.distribute.compat.averaged_variable import AveragedVariable
+from tfmgpu.distribute.compat.tf_internals import Copies
+from tfmgpu.distribute.hints import hints_of
+from tfmgpu.distribute.sync import Synchronization
+from tfmgpu.log import log
+
+_COMPARING = "compare the replicas"
+_ROUNDING = 1e-4  # Of a variable's norm.
+_ADVICE = (
+    "A faulty link between the devices does that, as does code that changes one copy alone. "
+    "Check the links with NVIDIA's nccl-tests, turn off IOMMU and ACS, or set NCCL_P2P_DISABLE=1."
+)
+
+
+class Consistency:
+    """The checks of one strategy. Those that involve the other workers are made by all at once."""
+
+    def __init__(self, collectives: Collectives, sync: Synchronization) -> None:
+        self._collectives, self._sync = collectives, sync
+        self._workers = collectives.process_group
+        self._equalized: weakref.WeakKeyDictionary[keras.Model, int] = weakref.WeakKeyDictionary()
+        self._first_batches: list[int] | None = None  # Fingerprints, until they are compared.
+
+    def expect(self, dataset: tf.data.Dataset, num_batches: int | None) -> tf.data.Dataset:
+        """Return the input of `fit` or its like, ready for `check_start`."""
+        if self._workers.size == 1:
+            return dataset
+        self._workers.agree({"number of batches": num_batches})
+        self._first_batches = seen = []
+        if not isinstance(dataset, tf.data.Dataset):
+            return dataset
+        return batches.noting_first(dataset, lambda arrays: seen.append(fingerprint(arrays)))
+
+    def check_start(self, model: keras.Model | None) -> None:
+        """At the first step after `expect`, see that all have the same model and batch."""
+        if self._first_batches is None:
+            return
+        if model is not None:
+            self.equalize(model)
+        firsts, self._first_batches = self._workers.gather(self._first_batches[:1]), None
+        if self._workers.is_chief and any(first != firsts[0] for first in firsts):
+            log.warning(
+                "The workers' first batches differ, but each uses only its own rows of what it "
+                "takes for a common batch. Give all the same data and seeds, or give each its own "
+                "input through strategy.distribute_datasets_from_function."
+            )
+
+    def equalize(self, model: keras.Model, only_if_grown: bool = False) -> None:
+        """Refuse workers with unlike models, and give all the chief's variables."""
+        if self._workers.size == 1:
+            return
+        variables = [*model.variables, *getattr(getattr(model, "optimizer", None), "variables", ())]
+        if only_if_grown and self._equalized[model] == len(variables):
+            return
+        self._equalized[model] = len(variables)
+        facts = {f"variable {i}": f"{v.dtype}{list(v.shape)}" for i, v in enumerate(variables)}
+        # These shape a step's collectives. Workers that differ in one would hang.
+        settings = {name: getattr(model, name, None) for name in ("jit_compile", "run_eagerly")}
+        hints = {"step_hints": dataclasses.asdict(hints_of(model))}
+        self._workers.agree({"model": facts | settings | hints} | self._sync.common_facts(model))
+        self._collectives.copy_from_chief(
+            [
+                tf_internals.copies(variable)
+                for variable in map(keras_internals.stored, variables)
+                if tf_internals.is_mirrored(variable) and not _is_apart(variable)
+            ]
+        )
+
+    def find_divergence(self, model: keras.Model) -> str | None:
+        """Return a sentence on a weight that differs between this worker's replicas, if any."""
+        for weight, copies in self._equal_copies(model):
+            is_equal = len(copies) == 1 or len(set(map(checksum, copies))) == 1
+            if not (is_equal or _reconcile(copies[1:], copies[0].read_value())):
+                return f"The devices' copies of {weight.path!r} differ. {_ADVICE}"
+        return None
+
+    def find_divergence_anywhere(self, model: keras.Model) -> str | None:
+        """The same over all workers."""
+        own = self.find_divergence(model)
+        if self._workers.size == 1:
+            return own
+        common = [
+            (weight, each)
+            for weight, each in self._equal_copies(model)
+            if not _is_apart(keras_internals.stored(weight))
+        ]
+        sums = self._workers.gather([checksum(each[0]) for _, each in common], _COMPARING)
+        differing = [
+            pair for pair, *found in zip(common, *sums, strict=True) if len(set(found)) > 1
+        ]
+        with self._workers.explaining():
+            chiefs = self._collectives.remote.broadcast([e[0].read_value() for _, e in differing])
+        for (weight, each), value in zip(differing, chiefs, strict=True):
+            if not _reconcile(each, value):
+                own = own or f"Its copy of {weight.path!r} differs from the chief's. {_ADVICE}"
+        reports = enumerate(self._workers.gather(own, _COMPARING))
+        return next((f"On worker {rank}: {what}" for rank, what in reports if what), None)
+
+    def _equal_copies(self, model: keras.Model) -> Iterator[tuple[keras.Variable, Copies]]:
+        """Yield the weights that only an optimizer changes, with copies that should be equal."""
+        for weight in [*model.trainable_weights, *keras_internals.frozen_weights(model)]:
+            stored = keras_internals.stored(weight)
+            if tf_internals.is_mirrored(stored) and stored.dtype.is_floating:
+                if isinstance(stored, AveragedVariable):
+                    stored.show_own_values()
+                copies = tf_internals.copies(stored)
+                size = self._collectives.mesh.group_size if _is_apart(stored) else len(copies)
+                for first in range(0, len(copies), size):
+                    yield weight, copies[first : first + size]
+
+
+def _is_apart(variable: tf.Variable) -> bool:
+    return isinstance(variable, AveragedVariable) and variable.apart
+
+
+def checksum(copy: tf.Variable) -> int:
+    """Return the sum of a variable's bits, worked out on its own device."""
+    with tf.device(copy.device):
+        words = tf.bitcast(copy, tf.uint32 if copy.dtype.size >= 4 else tf.uint8)
+        return int(tf.reduce_sum(tf.cast(words, tf.int64)))
+
+
+def _reconcile(copies: Sequence[tf.Variable], reference: tf.Tensor) -> bool:
+    """Give the copies the reference's value if only rounding parts them. Return whether it did."""
+    if not all(_within_rounding(copy.numpy(), reference.numpy()) for copy in copies):
+        return False
+    for copy in copies:
+        copy.assign(reference)
+    return True
+
+
+def _within_rounding(one: np.ndarray, other: np.ndarray) -> bool:
+    finite = np.isfinite(other)
+    if (np.isfinite(one) != finite).any():
+        return False
+    tolerance = max(_ROUNDING, 2 * float(ml_dtypes.finfo(one.dtype).eps))
+    one, other = one[finite].astype(np.float64), other[finite].astype(np.float64)
+    return bool(np.linalg.norm(one - other) <= tolerance * np.linalg.norm(other))

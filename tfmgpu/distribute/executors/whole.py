@@ -1,0 +1,71 @@
+"""A pass over all of its rows at once, maybe compiled by XLA."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from tfmgpu.distribute import batches
+from tfmgpu.distribute.batches import Batch
+from tfmgpu.distribute.compat import keras_internals, tf_internals
+from tfmgpu.distribute.executors import Logs, Outcome
+from tfmgpu.distribute.shard import Shard
+
+Result = TypeVar("Result")
+
+
+@dataclasses.dataclass(frozen=True)
+class Whole:
+    """Keras's own step, up to the gradients."""
+
+    model: keras.Model
+    training: bool
+    jit_compile: bool = False
+
+    def run(self, batch: Batch, shard: Shard) -> Outcome:
+        variables = self.model.trainable_weights if self.training else []
+
+        def run(batch: Batch) -> Outcome:
+            with shard.active():
+                with tf.GradientTape(watch_accessed_variables=self.training) as tape:
+                    y_pred, loss, objective = self.forward(batch, shard)
+                gradients = tape.gradient(objective, variables) if variables else []
+                return Outcome(gradients, self.update_metrics(batch, y_pred, loss))
+
+        return self._compiled(run)(batch)
+
+    def count(self, batch: Batch, shard: Shard) -> tf.Tensor:
+        """The counts follow from masks, weights and shapes, so most of the pass is pruned."""
+
+        def count(batch: Batch) -> tf.Tensor:
+            with shard.active():
+                y_pred, loss, _ = self.forward(batch, shard)
+                self.update_metrics(batch, y_pred, loss)  # A loss may serve as a metric.
+            return tf.stack([*shard.notes.counts, 0.0])  # Never empty.
+
+        if tf.executing_eagerly():
+            with keras.StatelessScope(collect_losses=True):
+                return count(batch)
+        return self._compiled(lambda batch: tf_internals.call_pruned(count, batch))(batch)
+
+    def forward(self, batch: Batch, shard: Shard) -> tuple[Any, tf.Tensor, tf.Tensor]:
+        """Return the predictions, the loss, and what to differentiate."""
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+        y_pred, loss = keras_internals.forward(self.model, x, y, weights, self.training)
+        # Keras minimizes the sum of a loss that is not reduced.
+        objective = loss if loss.shape.rank else loss * tf.cast(shard.fraction, loss.dtype)
+        if self.training and self.model.optimizer is not None:
+            objective = self.model.optimizer.scale_loss(objective)
+        return y_pred, loss, objective
+
+    def update_metrics(self, batch: Batch, y_pred: Any, loss: tf.Tensor) -> Logs:
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+        keras_internals.track_loss(self.model, loss, batches.count_rows(batch))
+        return self.model.compute_metrics(x, y, y_pred, sample_weight=weights)
+
+    def _compiled(self, function: Callable[[Batch], Result]) -> Callable[[Batch], Result]:
+        if not self.jit_compile:
+            return function
+        return tf.function(function, jit_compile=True, autograph=False)

@@ -1,0 +1,49 @@
+"""How a replica lies on devices: whole on one, or in stages over several."""
+
+import contextlib
+from typing import Protocol
+
+import keras
+
+from tfmgpu.distribute.batches import Batch
+from tfmgpu.distribute.collectives.hierarchical import Collectives
+from tfmgpu.distribute.compat.extended import Extended
+from tfmgpu.distribute.executors import Executor
+from tfmgpu.distribute.memory.estimate import MemoryEstimate
+from tfmgpu.distribute.plan import StepPlan
+from tfmgpu.distribute.updaters import Updater
+
+
+class Layout(Protocol):
+    """Places a model's layers, and supplies the parts of the step that depend on their places.
+
+    Attributes:
+        micro_batches: Into how many pieces a replica's rows are cut, so that stages work at once.
+        moves: How often variables have moved. Graphs that were traced before are then stale.
+        has_gpu_replicas: Whether each replica is one GPU, which XLA and prefetching can serve.
+    """
+
+    devices: list[str]
+    micro_batches: int
+    moves: int
+    has_gpu_replicas: bool
+
+    def place(self, model: keras.Model, batch: Batch | None, for_training: bool) -> None:
+        """Put the layers and the optimizer's slots on their devices, unless they stand well."""
+
+    def tracing(self) -> contextlib.AbstractContextManager[None]:
+        """Return a block for tracing any part of a step, which places the ops made in it."""
+
+    def executor(
+        self, model: keras.Model, plan: StepPlan, training: bool, jit_compile: bool
+    ) -> Executor:
+        """Return what runs a replica's pass."""
+
+    def updater(self, model: keras.Model, extended: Extended, collectives: Collectives) -> Updater:
+        """Return what applies the gradients."""
+
+    def estimate(self, model: keras.Model, batch: Batch) -> MemoryEstimate:
+        """Return the memory for training on one replica's rows. Nothing runs, and nothing moves."""
+
+    def remedy(self, activations_matter: bool) -> str:
+        """Return what else to try when memory runs out."""

@@ -1,0 +1,80 @@
+"""Advice when memory runs out."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmgpu.devices import memory
+from tfmgpu.distribute import batches
+from tfmgpu.distribute.batches import Batch
+from tfmgpu.distribute.layouts import Layout
+from tfmgpu.errors import Error
+
+
+class OutOfMemory(Error, tf.errors.ResourceExhaustedError):
+    """TensorFlow's error, with advice as its message. The original is its `__cause__`."""
+
+    def __init__(self, message: str) -> None:
+        tf.errors.ResourceExhaustedError.__init__(self, None, None, message)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.message,)
+
+
+@contextlib.contextmanager
+def advice_on_memory(
+    model: keras.Model, layout: Layout, shards: list[Batch], training: bool
+) -> Iterator[None]:
+    """Turn running out of memory on these shards of a batch into advice."""
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError as error:
+        if isinstance(error, OutOfMemory):
+            raise
+        raise OutOfMemory(_advice(model, layout, shards, training, error.message)) from error
+
+
+def _advice(
+    model: keras.Model, layout: Layout, shards: list[Batch], training: bool, message: str
+) -> str:
+    rows = sum(map(batches.count_rows, shards))
+    where = re.search(r"device:(\w+:\d+) by allocator", message) or re.search(r"(GPU.\d+)", message)
+    device = where[1].replace("_", ":") if where else "a device"
+    lines = [f"Out of memory on {device} with a batch of {rows:,} rows.{_request(message)}"]
+    factor = None
+    with contextlib.suppress(Exception):  # Advice without figures beats a second failure.
+        for name, peak in memory.peak_bytes(layout.devices).items():
+            lines.append(f"{name.removeprefix('/device:')} peaked at {memory.format_bytes(peak)}.")
+        if training:
+            # The first shard is the largest. Joining the shards would take memory.
+            estimate = layout.estimate(model, shards[0])
+            lines.append(str(estimate))
+            factor = estimate.largest_batch_factor
+
+    remedies = []
+    if factor != 0 and rows > 1:
+        # The estimate leaves out fragmentation and cuDNN's scratch space.
+        smaller = max(int(rows * min(0.5, 0.8 * (1 if factor is None else factor))), 1)
+        remedies.append(f"a batch of {smaller:,} rows" + " with accumulation" * training)
+    remedies.append(layout.remedy(activations_matter=training and factor != 0))
+    if training and factor == 0:
+        remedies.append("an optimizer with fewer slots, such as SGD")
+    elif model.compute_dtype == "float32":
+        remedies.append("mixed precision, which halves the activations")
+    lines.append(f"Try {'; or '.join(remedies)}.")
+    if factor is not None and factor > 2:
+        lines.append("It should have fitted: see `tfmgpu devices` for other programs on the GPU.")
+    return "\n".join(lines)
+
+
+def _request(message: str) -> str:
+    """Return a sentence on the allocation that failed, from TensorFlow's or XLA's message."""
+    if tensor := re.search(r"shape ?\[([\d,]*)\](?: and type (\w+))?", message):
+        return f" It failed on a {tensor[2] or 'new'} tensor of shape [{tensor[1]}]."
+    if count := re.search(r"allocate (\d+) bytes", message):
+        return f" It failed on a request for {memory.format_bytes(int(count[1]))}."
+    return ""

@@ -1,0 +1,158 @@
+"""Model parallelism: the layers of one replica, in consecutive stages over several devices."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+
+import keras
+import tensorflow as tf
+
+from tfmgpu.devices import memory
+from tfmgpu.distribute import batches
+from tfmgpu.distribute.batches import Batch
+from tfmgpu.distribute.collectives.hierarchical import Collectives
+from tfmgpu.distribute.compat import keras_internals
+from tfmgpu.distribute.compat.extended import Extended
+from tfmgpu.distribute.executors import Executor
+from tfmgpu.distribute.executors.accumulated import Accumulated
+from tfmgpu.distribute.executors.pipelined import Pipelined
+from tfmgpu.distribute.executors.whole import Whole
+from tfmgpu.distribute.layouts import assignment
+from tfmgpu.distribute.layouts.advice import advice_on_memory
+from tfmgpu.distribute.memory import partition
+from tfmgpu.distribute.memory.estimate import MemoryEstimate, profile_step
+from tfmgpu.distribute.memory.profile import Unit
+from tfmgpu.distribute.placement import calls
+from tfmgpu.distribute.plan import StepPlan
+from tfmgpu.distribute.updaters import Replicated, Updater
+from tfmgpu.errors import Error, require_int
+from tfmgpu.log import log
+from tfmgpu.optimizers import op_placement
+from tfmgpu.optimizers.colocated import gather_slots
+
+# Layers that have been placed move again only if memory is this uneven, for this much gain.
+_UNEVEN, _GAIN = 1.25, 1.1
+
+
+class Stages:
+    """A `Layout` that cuts the model such that each device's memory is equally full."""
+
+    has_gpu_replicas = False
+
+    def __init__(self, devices: list[str], micro_batches: int, recompute: bool) -> None:
+        require_int("micro_batches", micro_batches)
+        if recompute not in (True, False):
+            raise Error(f"recompute must be True or False, got {recompute!r}.")
+        self.devices, self.micro_batches, self.moves = devices, int(micro_batches), 0
+        self._costs = partition.Costs(self.micro_batches, bool(recompute))
+        self._placed: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+        self._frozen: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # These stay where they are.
+        self._buffers: weakref.WeakKeyDictionary[keras.Model, dict[int, tf.Variable]] = (
+            weakref.WeakKeyDictionary()
+        )
+        calls.install()
+
+    def place(self, model: keras.Model, batch: Batch | None, for_training: bool) -> None:
+        if for_training and model not in self._frozen:
+            self.prepare(model, batch)
+        elif model not in self._placed:
+            units, _ = profile_step(model, batch)
+            # Layers that it shares with a trained model stay where they are.
+            self._move(
+                model, units, assignment.current(units, self.devices) or self._plan(model, units)
+            )
+        else:
+            _gather_slots(model)
+
+    def prepare(self, model: keras.Model, batch: Batch) -> MemoryEstimate:
+        """Place the layers for good, for training on batches like this one."""
+        units, rows = profile_step(model, batch)
+        devices = self._plan(model, units)
+        with advice_on_memory(model, self, [batches.as_tensors(batch)], training=True):
+            self._move(model, units, devices)
+        self._frozen.add(model)
+        return self._estimate(units, devices, rows)
+
+    def freeze(self, model: keras.Model) -> None:
+        """Place the layers for good, as a graph of the user's is about to capture the weights."""
+        if keras_internals.is_built(model):
+            with tf.init_scope():
+                self.place(model, None, for_training=False)
+            self._frozen.add(model)
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        with calls.managed(), op_placement.placing_afterwards(self.devices[0]):
+            yield
+        if not tf.executing_eagerly():
+            op_placement.keep_loops_local(op_placement.ops_since(0))
+
+    def executor(
+        self, model: keras.Model, plan: StepPlan, training: bool, jit_compile: bool
+    ) -> Executor:
+        whole = Whole(model, training)
+        if tf.executing_eagerly():
+            return whole
+        pipeline = Pipelined(whole, self.devices[0], plan.micro_batches, self._costs.recompute)
+        if plan.accumulates:
+            return Accumulated(model, training, pipeline, self._buffers.setdefault(model, {}))
+        return pipeline
+
+    def updater(self, model: keras.Model, extended: Extended, collectives: Collectives) -> Updater:
+        return Replicated(model, extended, collectives, op_placement.placing_at_once)
+
+    def estimate(self, model: keras.Model, batch: Batch) -> MemoryEstimate:
+        units, rows = profile_step(model, batch)
+        return self._estimate(units, self._plan(model, units), rows)
+
+    def remedy(self, activations_matter: bool) -> str:
+        if activations_matter and not self._costs.recompute:
+            return f"recompute=True with micro_batches={max(self.micro_batches, 4)}"
+        return f"more devices than {len(self.devices)}"
+
+    def _plan(self, model: keras.Model, units: list[Unit]) -> list[str]:
+        """Return the device that each unit should have, without moving anything."""
+        if len(self.devices) > 1:
+            _require_cuttable(model, units)
+        capacity, costs = memory.capacity_bytes(self.devices), self._costs
+        current = assignment.current(units, self.devices)
+        if current and model in self._frozen:
+            return current
+        best = partition.partition(units, capacity, costs)
+        if current:
+            now, then = (partition.loads(units, plan, capacity, costs) for plan in (current, best))
+            if now.max() <= max(_UNEVEN * now.mean(), _GAIN * then.max()):
+                return current
+        return best
+
+    def _move(self, model: keras.Model, units: list[Unit], devices: list[str]) -> None:
+        if assignment.current(units, self.devices) not in (None, devices):
+            log.info(f"Some layers of {model.name!r} move, to even out memory at this batch size.")
+        idle = [device for device in self.devices if device not in devices]
+        if idle and model not in self._placed:
+            log.info(f"No layer of {model.name!r} is left for {', '.join(idle)}.")
+        if assignment.apply(model, units, devices):
+            self.moves += 1
+            self._buffers.clear()
+        self._placed.add(model)
+        _gather_slots(model)
+
+    def _estimate(self, units: list[Unit], devices: list[str], rows: int) -> MemoryEstimate:
+        idle: dict[str, list[Unit]] = {device: [] for device in self.devices}
+        return MemoryEstimate(idle | partition.by_device(units, devices), self._costs, rows)
+
+
+def _gather_slots(model: keras.Model) -> None:
+    if getattr(model, "optimizer", None) is not None:
+        gather_slots(model.optimizer)
+
+
+def _require_cuttable(model: keras.Model, units: list[Unit]) -> None:
+    is_subclassed = not isinstance(model, keras.Sequential | keras.Function)
+    by_hand = any(unit.pinned_to for unit in units)
+    if is_subclassed and not by_hand and sum(unit.has_weights for unit in units) < 2:
+        raise Error(
+            f"The model {model.name!r} cannot be cut into stages, as its `call` does not go "
+            "through separate layers outside loops. Move its weights into several layers, and "
+            "let the strategy place them, or place each with tfmgpu.OnDevice(layer, device)."
+        )

@@ -1,0 +1,94 @@
+"""When the tensors of a traced pass take their memory, and when they give it back.
+
+Time counts the ops in the order in which they were traced. The backward pass starts at 0.
+TensorFlow may run them in another order, which takes more memory, and may write a result over its
+input, which takes less. Neither is certain, so neither is counted.
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+
+import tensorflow as tf
+
+from tfmgpu.distribute.memory import sizes
+from tfmgpu.optimizers import internals
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Buffer:
+    """The memory of a tensor and its views, or what an op stores for its own gradient."""
+
+    size: int
+    made_by: tf.Operation
+    made_at: int
+
+    def is_kept(self, until: int) -> bool:
+        """Say whether it has to last from the forward pass into the backward pass."""
+        return self.made_at < 0 <= until
+
+
+LastUses = Mapping[Buffer, int]
+
+
+def uses(
+    forward: Sequence[tf.Operation],
+    backward: Sequence[tf.Operation],
+    loss: tf.Tensor,
+    gradients: Sequence[tf.Tensor],
+) -> Iterator[tuple[int, tf.Operation, Buffer]]:
+    """Yield each time that an op writes or reads a buffer. Weights and `gradients` are left out."""
+    needed = _needed_for([loss, *gradients])
+    left_out = {storage.ref() for storage in map(sizes.storage, gradients) if storage is not None}
+    unknown_axis = sizes.longest_axis(forward)
+    buffers: dict[Hashable, Buffer] = {}
+
+    for time, op in enumerate([*forward, *backward], -len(forward)):
+        if op not in needed:
+            continue
+        storages = [] if op.type in sizes.READS_SHAPE else map(sizes.storage, op.inputs)
+        keys = [storage.ref() for storage in storages if storage is not None]
+        read = [buffers[key] for key in [*keys, internals.forward_op(op)] if key in buffers]
+        written: dict[Hashable, int] = {op: sizes.inside(op, unknown_axis)}
+        for tensor in op.outputs:
+            is_view = sizes.storage(tensor) is not tensor
+            if not is_view and tensor.ref() not in left_out:
+                size = sizes.of_tensor(tensor, unknown_axis)
+                if time >= 0 and not tensor.shape.is_fully_defined():
+                    # Gradients often lose their static shape, but seldom grow.
+                    size = min(size, max((buffer.size for buffer in read), default=0))
+                written[tensor.ref()] = size
+        new = {key: Buffer(size, op, time) for key, size in written.items() if size}
+        buffers |= new
+        for buffer in [*read, *new.values()]:
+            yield time, op, buffer
+
+
+def joined(parts: Iterable[LastUses]) -> LastUses:
+    """Return the last uses on a device that runs all of `parts`."""
+    return dict(sorted((use for part in parts for use in part.items()), key=lambda use: use[1]))
+
+
+def kept_bytes(last_uses: LastUses) -> int:
+    """Return what is in use when the forward pass ends."""
+    return sum(buffer.size for buffer, until in last_uses.items() if buffer.is_kept(until))
+
+
+def peak_bytes(last_uses: LastUses) -> int:
+    """Return the most that is in use at any one time."""
+    changes: collections.Counter[int] = collections.Counter()
+    for buffer, until in last_uses.items():
+        changes[buffer.made_at] += buffer.size
+        changes[until + 1] -= buffer.size
+    return max(itertools.accumulate(changes[time] for time in sorted(changes)), default=0)
+
+
+def _needed_for(results: Iterable[tf.Tensor]) -> set[tf.Operation]:
+    """Return the ops that run. TensorFlow prunes the others, such as an input's gradient."""
+    needed, pending = set(), [tensor.op for tensor in results]
+    while pending:
+        if (op := pending.pop()) not in needed:
+            needed.add(op)
+            pending += [tensor.op for tensor in op.inputs]
+    return needed

@@ -1,0 +1,288 @@
+"""What each layer of a model costs in memory, read off a trace that is never run."""
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfmgpu.distribute.batches import Batch
+from tfmgpu.distribute.compat import keras_internals, tf_internals
+from tfmgpu.distribute.compat.extended import extended_of
+from tfmgpu.distribute.hints import hints_of
+from tfmgpu.distribute.memory import lifetimes, sizes
+from tfmgpu.distribute.placement import calls
+from tfmgpu.distribute.placement.on_device import OnDevice
+from tfmgpu.distribute.shard import Shard
+from tfmgpu.distribute.tracing import Traced
+from tfmgpu.log import log
+from tfmgpu.optimizers import internals, op_placement
+from tfmgpu.optimizers.gradients import colocated_gradients
+
+_GUESS = 32  # For each axis that nobody has told us about, that of the batch included.
+
+
+@dataclasses.dataclass(eq=False)
+class Unit:
+    """What has to stay on one device: a layer, with those that share its weights.
+
+    Sizes are in bytes.
+
+    Attributes:
+        containers: The nested models around it, outermost first.
+        kept: The activations that its backward pass reads.
+        passed_on: The activations that it hands to other units.
+        working: The most that it needs at a time beside `kept`, in either pass.
+        last_uses: When it is done with each tensor. None if the model could not be traced.
+    """
+
+    name: str
+    layers: list[keras.Layer]
+    containers: tuple[keras.Layer, ...] = ()
+    variables: list[keras.Variable] = dataclasses.field(default_factory=list)
+    weights: int = 0
+    gradients: int = 0
+    slots: int = 0
+    kept: int = 0
+    passed_on: int = 0
+    working: int = 0
+    last_uses: dict[lifetimes.Buffer, int] | None = None
+
+    @property
+    def pinned_to(self) -> str | None:
+        """The device that the user has chosen for it."""
+        return next((x.device for x in self.layers if isinstance(x, OnDevice)), None)
+
+    @property
+    def has_weights(self) -> bool:
+        return any("float" in variable.dtype for variable in self.variables)
+
+
+def profile_memory(model: keras.Model, batch: Batch | None) -> list[Unit]:
+    """Return a built model's units in the order in which they first run.
+
+    Without a batch, one is made up from the model's inputs. A model that cannot be traced is
+    judged by its weights; if it has a fault, that comes up in its first step.
+    """
+    units = _traced_if_possible(model, batch) or _Units(model).finish()
+    trainable, slots = set(map(id, model.trainable_weights)), _slots_per_weight(model)
+    for unit in units:
+        unit.weights = sum(map(sizes.of_variable, unit.variables))
+        unit.gradients = sum(sizes.of_variable(v) for v in unit.variables if id(v) in trainable)
+        unit.slots = round(unit.gradients * slots)
+    return units
+
+
+class _Units(op_placement.Flow):
+    """Finds each op's unit by the rule that will find its device."""
+
+    def __init__(self, model: keras.Model) -> None:
+        super().__init__()
+        self.units: list[Unit] = []
+        self.current: Unit | None = None  # That of the op being visited.
+        self._of_layer: dict[keras.Layer, Unit] = {}
+        self._of_variable: dict[int, Unit] = {}
+        self._leaves = list(_leaves(model))
+        self._by_handle = {
+            id(copy.handle): (leaf, variable)
+            for leaf in self._leaves
+            for variable in leaf.variables()
+            for copy in _copies(variable)
+        }
+
+    def of_layer(self, layer: keras.Layer, containers: tuple[keras.Layer, ...]) -> Unit:
+        """Return the layer's unit: that which has most of its weights, else a new one."""
+        if layer not in self._of_layer:
+            variables = _Leaf(layer, containers).variables()
+            shares: collections.Counter[Unit | None] = collections.Counter()
+            for variable in variables:
+                shares[self._of_variable.get(id(variable))] += sizes.of_variable(variable)
+            unit = max(shares, key=shares.__getitem__, default=None)
+            self._claim(_Leaf(layer, containers), unit)
+        return self._of_layer[layer]
+
+    def place_of_variable(self, handle: tf.Tensor) -> Unit | None:
+        if id(handle) not in self._by_handle:
+            return None
+        leaf, variable = self._by_handle[id(handle)]
+        if id(variable) not in self._of_variable:
+            self._claim(leaf, self.current)
+        return self._of_variable[id(variable)]
+
+    def put(self, op: tf.Operation, place: Any) -> None:
+        pass
+
+    def finish(self) -> list[Unit]:
+        """Return the units, with those added whose weights the trace has not met."""
+        for leaf in self._leaves:
+            if any(id(variable) not in self._of_variable for variable in leaf.variables()):
+                self.of_layer(leaf.layer, leaf.containers)
+        return self.units
+
+    def _claim(self, leaf: "_Leaf", unit: Unit | None) -> None:
+        if unit is None:
+            unit = Unit(leaf.layer.name, [], leaf.containers)
+            self.units.append(unit)
+        self._of_layer[leaf.layer] = self.current = unit
+        if not calls.is_container(leaf.layer):
+            unit.layers.append(leaf.layer)
+        for variable in leaf.variables():
+            if self._of_variable.setdefault(id(variable), unit) is unit:
+                unit.variables += [] if any(v is variable for v in unit.variables) else [variable]
+
+
+@dataclasses.dataclass
+class _Leaf:
+    """A layer that is never cut, or the variables that a container has of its own."""
+
+    layer: keras.Layer
+    containers: tuple[keras.Layer, ...]
+
+    def variables(self) -> list[keras.Variable]:
+        is_container = calls.is_container(self.layer)
+        return keras_internals.own_variables(self.layer) if is_container else self.layer.variables
+
+
+def _leaves(container: keras.Layer, around: tuple[keras.Layer, ...] = ()) -> Iterator[_Leaf]:
+    for layer in keras_internals.sublayers(container):
+        if calls.is_container(layer):
+            yield from _leaves(layer, (*around, layer))
+        else:
+            yield _Leaf(layer, around)
+    yield _Leaf(container, around[:-1])
+
+
+def _copies(variable: keras.Variable) -> Sequence[tf.Variable]:
+    stored = keras_internals.stored(variable)
+    return tf_internals.copies(stored) or [stored]
+
+
+def _traced_if_possible(model: keras.Model, batch: Batch | None) -> list[Unit]:
+    if batch is None:
+        with contextlib.suppress(Exception):  # It has no inputs, or the guess does not suit it.
+            return _traced(model, _guessed_batch(model), with_loss=False)
+        return []
+    with contextlib.suppress(Exception):  # It has no loss, or the batch has no targets.
+        return _traced(model, batch, with_loss=True)
+    try:
+        return _traced(model, batch, with_loss=False)
+    except Exception as error:
+        kind = type(error).__name__
+        log.info(f"Tracing {model.name!r} raised {kind}, so its activations are unknown.")
+        return []
+
+
+def _traced(model: keras.Model, batch: Batch, with_loss: bool) -> list[Unit]:
+    found: list[Unit] = []
+
+    def trace(shards: dict[int, Batch]) -> None:
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(shards[0])
+        with calls.managed(model) as recording, Shard().active():
+            if with_loss:
+                loss = keras_internals.forward(model, x, y, weights, training=True)[1]
+            else:
+                outputs = keras.tree.flatten(model(x, training=True))
+                loss = sum(tf.reduce_sum(tf.square(tf.cast(y, tf.float32))) for y in outputs)
+        forward = op_placement.ops_since(0)
+        variables = model.trainable_weights
+        gradients = colocated_gradients(loss, variables) if variables else []
+        tensors = filter(tf.is_tensor, tf.nest.flatten(gradients, expand_composites=True))
+        backward = op_placement.ops_since(len(forward))
+        units = _find_units(model, recording.calls, forward)
+        place_of = _places(units, forward, backward)
+        found[:] = units.finish()
+        _measure(found, place_of, lifetimes.uses(forward, backward, loss, list(tensors)))
+
+    def on_first_replica(shards: dict[int, Batch]) -> None:
+        with contextlib.ExitStack() as stack:
+            if extended := extended_of(keras_internals.home_of(model)):
+                stack.enter_context(extended.strategy.scope())
+                stack.enter_context(extended.alone(0))
+            trace(shards)
+
+    with tf_internals.outside_any_scope(), sizes.standing_in(hints_of(model).varying_shapes):
+        Traced(on_first_replica).graph({0: batch})
+    return found
+
+
+def _find_units(
+    model: keras.Model, layer_calls: list[calls.Call], forward: list[tf.Operation]
+) -> _Units:
+    times = collections.Counter(call.layer for call in layer_calls)
+    # A layer without weights that is used all over the model runs wherever its input is.
+    call_of = {
+        position: call
+        for call in layer_calls
+        if call.layer.weights or times[call.layer] == 1
+        for position in range(call.start, call.end)
+    }
+    units = _Units(model)
+    for position, op in enumerate(forward):
+        call = call_of.get(position)
+        # Weights that one op reads, as a loop does, stay together.
+        units.current = units.of_layer(call.layer, call.containers) if call else None
+        units.visit(op, units.current)
+    return units
+
+
+def _places(
+    units: _Units, forward: list[tf.Operation], backward: list[tf.Operation]
+) -> dict[tf.Operation, Unit | None]:
+    """Return each op's unit. A sum of gradients, which has none of its own, gets its reader's."""
+    places = {op: units.place_of(op) for op in forward}
+    for op in reversed(backward):
+        readers = (reader for tensor in op.outputs for reader in tensor.consumers())
+        candidates = map(places.get, [internals.forward_op(op), *readers])
+        places[op] = next(filter(None, candidates), None)
+    return places
+
+
+def _measure(
+    units: list[Unit],
+    places: dict[tf.Operation, Unit | None],
+    uses: Iterable[tuple[int, tf.Operation, lifetimes.Buffer]],
+) -> None:
+    last_uses: dict[Unit, dict[lifetimes.Buffer, int]] = {unit: {} for unit in units}
+    kept, passed_on = set(), set()
+    for time, op, buffer in uses:
+        if unit := places[op]:
+            last_uses[unit][buffer] = time
+            source = places[buffer.made_by] or unit
+            if buffer.is_kept(time):
+                kept.add((source, buffer))
+            elif time < 0 and source is not unit:
+                passed_on.add((source, buffer))
+    for unit, buffer in kept:
+        unit.kept += buffer.size
+    for unit, buffer in passed_on:
+        unit.passed_on += buffer.size
+    lasting = {buffer for _, buffer in kept}
+    for unit, own in last_uses.items():
+        unit.last_uses = own
+        unit.working = lifetimes.peak_bytes({b: own[b] for b in own.keys() - lasting})
+
+
+def _guessed_batch(model: keras.Model) -> Batch:
+    def zeros(spec: keras.KerasTensor) -> tf.Tensor:
+        with tf.device(tf_internals.HOST):
+            return tf.zeros([size or _GUESS for size in spec.shape], spec.dtype)
+
+    inputs = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+    return (keras.tree.map_structure(zeros, inputs),)
+
+
+def _slots_per_weight(model: keras.Model) -> float:
+    """Return how much state the optimizer keeps, by building a copy of it for one matrix."""
+    optimizer = getattr(model, "optimizer", None)
+    if optimizer is None:
+        return 0
+    host = tf.device(tf_internals.HOST)
+    with tf_internals.outside_any_scope(), host, contextlib.suppress(Exception):
+        copy, matrix = optimizer.from_config(optimizer.get_config()), np.zeros((128, 128), "f4")
+        copy.build([keras.Variable(matrix, name="kernel")])
+        return sum(sizes.of_variable(slot) for slot in copy.variables if slot.ndim) / matrix.nbytes
+    return 2  # Like Adam, for an optimizer that cannot be copied.

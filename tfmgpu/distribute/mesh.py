@@ -1,0 +1,74 @@
+"""The layout of a job's devices."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+from tfmgpu.errors import Error, require_int
+
+
+class Group(NamedTuple):
+    """Replicas that take a step together: these of each of these workers."""
+
+    replicas: tuple[int, ...]
+    workers: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.replicas) * len(self.workers)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mesh:
+    """Workers, each with its replicas, each of which spans `stages` consecutive devices.
+
+    Attributes:
+        devices: This worker's. All workers have the same number.
+        rank: This worker's number.
+        group_size: How many consecutive replicas stay synchronous between two averagings.
+    """
+
+    devices: tuple[str, ...]
+    workers: int = 1
+    rank: int = 0
+    stages: int = 1
+    group_size: int = 1
+
+    def __post_init__(self) -> None:
+        require_int("group_size", self.group_size)
+        if len(self.replicas) % self.group_size:
+            raise Error(
+                f"group_size must divide the {len(self.replicas)} devices, got {self.group_size}."
+            )
+
+    @functools.cached_property
+    def replica_devices(self) -> tuple[str, ...]:
+        """The first device of each of this worker's replicas."""
+        return self.devices[:: self.stages]
+
+    @functools.cached_property
+    def replicas(self) -> tuple[int, ...]:
+        """This worker's replicas, numbered from 0."""
+        return tuple(range(len(self.replica_devices)))
+
+    @property
+    def num_replicas(self) -> int:
+        """The number of replicas on all workers."""
+        return self.workers * len(self.replicas)
+
+    @property
+    def global_replicas(self) -> range:
+        """The numbers that this worker's replicas have among those of all workers."""
+        return range(self.rank * len(self.replicas), (self.rank + 1) * len(self.replicas))
+
+    @functools.cached_property
+    def world(self) -> Group:
+        """All replicas of all workers."""
+        return Group(self.replicas, tuple(range(self.workers)))
+
+    @functools.cached_property
+    def local_groups(self) -> tuple[Group, ...]:
+        """This worker's groups, each of which trains alone between two averagings."""
+        size = self.group_size
+        starts = self.replicas[::size]
+        return tuple(Group(self.replicas[i : i + size], (self.rank,)) for i in starts)

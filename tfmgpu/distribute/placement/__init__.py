@@ -1,0 +1,1 @@
+"""Putting single layers on devices."""

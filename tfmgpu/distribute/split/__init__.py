@@ -1,1 +1,0 @@
-"""Model parallelism, and the estimate of memory that it is planned with."""

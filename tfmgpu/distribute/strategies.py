@@ -1,0 +1,258 @@
+"""The five public strategies. Each is a constructor that chooses the parts of the one step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmgpu.devices import training_devices
+from tfmgpu.distribute.batches import Batch
+from tfmgpu.distribute.layouts import assignment
+from tfmgpu.distribute.layouts.stages import Stages
+from tfmgpu.distribute.memory.estimate import MemoryEstimate
+from tfmgpu.distribute.placement import calls
+from tfmgpu.distribute.process_group import ProcessGroup, join_cluster
+from tfmgpu.distribute.runner import check_model
+from tfmgpu.distribute.strategy import Options, Strategy, one_host
+from tfmgpu.distribute.sync.settings import LocalSGDSettings
+from tfmgpu.errors import Error
+from tfmgpu.optimizers import op_placement
+
+
+class MirroredStrategy(Strategy):
+    """Trains a Keras model on several devices, with the result that one device gives.
+
+    Create and compile the model inside `strategy.scope()`, then call `fit` as ever: its
+    batch size is the global one.
+
+    Args:
+        devices: A count or a list of names. By default all chosen GPUs, else the CPU devices.
+        jit_compile: Whether XLA compiles each replica's forward and backward pass. "auto"
+            follows the model, and otherwise compiles on GPUs where the model allows it.
+        gradient_dtype: "bfloat16" or "float16" halves the traffic between devices.
+        prefetch_buffer: How many batches wait, ready, for each device.
+    """
+
+    def __init__(
+        self,
+        devices: int | Sequence[str] | None = None,
+        *,
+        jit_compile: bool | str = "auto",
+        gradient_dtype: str | None = None,
+        prefetch_buffer: int = 2,
+    ) -> None:
+        options = Options(jit_compile, gradient_dtype, prefetch_buffer)
+        alone = one_host(self, in_a_cluster="MultiWorkerMirroredStrategy")
+        super().__init__(training_devices(devices), alone, options)
+
+
+class MultiWorkerMirroredStrategy(MirroredStrategy):
+    """`MirroredStrategy` over the workers of a cluster, which all run the same program.
+
+    Create it before any tensor, model or dataset. The cluster comes from TF_CONFIG, Slurm or
+    mpiexec; outside one, the strategy trains on this host alone.
+
+    Args:
+        devices: This worker's devices, as for `MirroredStrategy`, whose other options apply too.
+        communication: What carries tensors between workers: "ring" (gRPC), "nccl", or "auto",
+            which is NCCL where all workers have GPUs of their own.
+
+    Attributes:
+        process_group: The workers, with `rank`, `size` and `is_chief`. `team` is the same.
+        best_precision: The fastest type that the devices of all workers have.
+    """
+
+    def __init__(
+        self,
+        devices: int | Sequence[str] | None = None,
+        *,
+        communication: str = "auto",
+        jit_compile: bool | str = "auto",
+        gradient_dtype: str | None = None,
+        prefetch_buffer: int = 2,
+    ) -> None:
+        options = Options(jit_compile, gradient_dtype, prefetch_buffer, communication)
+        workers = join_cluster()
+        Strategy.__init__(self, training_devices(devices), workers, options)
+
+
+class PeriodicAveragingStrategy(MirroredStrategy):
+    """Lets each device take several optimizer steps alone, then averages the weights.
+
+    Whatever reads the model sees the average, and reading does not change the training.
+
+    Args:
+        devices: As for `MirroredStrategy`, whose other options apply too.
+        averaging_frequency: Optimizer steps between averagings; 1 gives one device's result.
+            "auto" takes the smallest that keeps communication under 10% of the time, and
+            the attribute then holds the latest choice.
+        warmup_steps: So many first steps are synchronous.
+        average_optimizer_state: Whether the optimizer's slots are averaged too.
+        outer_learning_rate: Multiplies the averaged change of the weights.
+        outer_momentum: Nesterov momentum on that change. With a rate of 0.7, 0.9 gives DiLoCo.
+        report_score_after_averaging: Log the metrics over all devices at each averaging.
+        group_size: So many consecutive devices stay synchronous, and count as one.
+    """
+
+    def __init__(
+        self,
+        devices: int | Sequence[str] | None = None,
+        *,
+        averaging_frequency: int | str = "auto",
+        warmup_steps: int = 0,
+        average_optimizer_state: bool = True,
+        outer_learning_rate: float = 1.0,
+        outer_momentum: float = 0.0,
+        report_score_after_averaging: bool = False,
+        group_size: int = 1,
+        jit_compile: bool | str = "auto",
+        gradient_dtype: str | None = None,
+        prefetch_buffer: int = 2,
+    ) -> None:
+        settings = LocalSGDSettings(
+            averaging_frequency,
+            warmup_steps,
+            average_optimizer_state,
+            outer_learning_rate,
+            outer_momentum,
+            report_score_after_averaging,
+        )
+        options = Options(jit_compile, gradient_dtype, prefetch_buffer)
+        alone = one_host(self, in_a_cluster="MultiWorkerPeriodicAveragingStrategy")
+        self._start(training_devices(devices), alone, options, settings, group_size)
+
+    def _start(
+        self,
+        devices: list[str],
+        workers: ProcessGroup,
+        options: Options,
+        settings: LocalSGDSettings,
+        group_size: int,
+    ) -> None:
+        Strategy.__init__(
+            self, devices, workers, options, local_sgd=settings, group_size=group_size
+        )
+        self._settings, self.group_size = settings, group_size
+        self.warmup_steps = settings.warmup_steps
+        self.average_optimizer_state = settings.average_optimizer_state
+        self.outer_learning_rate = settings.outer_learning_rate
+        self.outer_momentum = settings.outer_momentum
+        self.report_score_after_averaging = settings.report_score_after_averaging
+
+    @property
+    def averaging_frequency(self) -> int | str:
+        """The optimizer steps in a round: as given, or the latest choice of "auto"."""
+        return self._settings.averaging_frequency
+
+    def round_frequency_with(self, round_up: Callable[[int], int]) -> None:
+        """Have "auto" use `round_up(n)`, where n is the smallest frequency that would do."""
+        self._settings.round_up = round_up
+
+
+class MultiWorkerPeriodicAveragingStrategy(PeriodicAveragingStrategy):
+    """`PeriodicAveragingStrategy` over the workers of a cluster: for slow links between hosts.
+
+    The devices of a worker stay synchronous, and workers average now and then. Between two
+    averagings all workers must read the weights together, as they then exchange them.
+
+    Args:
+        devices: This worker's devices.
+        communication: As for `MultiWorkerMirroredStrategy`.
+        group_size: So many of a worker's devices stay synchronous. By default all.
+
+    The other options are those of `PeriodicAveragingStrategy`.
+    """
+
+    def __init__(
+        self,
+        devices: int | Sequence[str] | None = None,
+        *,
+        averaging_frequency: int | str = "auto",
+        warmup_steps: int = 0,
+        average_optimizer_state: bool = True,
+        outer_learning_rate: float = 1.0,
+        outer_momentum: float = 0.0,
+        report_score_after_averaging: bool = False,
+        group_size: int | None = None,
+        communication: str = "auto",
+        jit_compile: bool | str = "auto",
+        gradient_dtype: str | None = None,
+        prefetch_buffer: int = 2,
+    ) -> None:
+        settings = LocalSGDSettings(
+            averaging_frequency,
+            warmup_steps,
+            average_optimizer_state,
+            outer_learning_rate,
+            outer_momentum,
+            report_score_after_averaging,
+        )
+        options = Options(jit_compile, gradient_dtype, prefetch_buffer, communication)
+        workers = join_cluster()
+        names = training_devices(devices)
+        self._start(
+            names, workers, options, settings, len(names) if group_size is None else group_size
+        )
+
+
+class LayerSplitStrategy(Strategy):
+    """Trains a model that is too large for one device, with the result that one would give.
+
+    Create and compile the model inside `strategy.scope()`, then call `fit` as ever. The model
+    is built on the host. Its layers then go to the devices in consecutive stages, such that
+    each device's memory is equally full.
+
+    Args:
+        devices: A count or a list of names. By default all chosen GPUs, else the CPU devices.
+        micro_batches: Into how many pieces each batch is cut, so that stages work at once.
+        recompute: Whether the backward pass computes activations again, to save their memory.
+    """
+
+    def __init__(
+        self,
+        devices: int | Sequence[str] | None = None,
+        *,
+        micro_batches: int = 1,
+        recompute: bool = False,
+    ) -> None:
+        alone = one_host(self, in_a_cluster="MultiWorkerMirroredStrategy")
+        self._stages = Stages(training_devices(devices), micro_batches, recompute)
+        super().__init__(self._stages.devices, alone, Options(), stages=self._stages)
+        self.micro_batches, self.recompute = int(micro_batches), bool(recompute)
+        calls.freezers[self] = self._stages.freeze
+
+    def placement(self, model: keras.Model) -> dict[str, str]:
+        """Return `{layer name: device name}`, placing the layers now if nothing has yet.
+
+        A nested model is listed with the device where it begins, and then its layers are; a
+        name that is taken becomes "model/layer". Before the first batch, the plan rests on a
+        guess at its size; `fit` changes it only if it proves clearly uneven.
+        """
+        check_model(model, self.parts)
+        if not model.built:
+            raise Error(
+                f"The model {model.name!r} is not built, so it has no sizes to go by. Give it a "
+                "keras.Input, or call strategy.prepare(model, batch) first."
+            )
+        self._stages.place(model, None, for_training=False)
+        return assignment.by_name(model, self.devices[0])
+
+    def prepare(self, model: keras.Model, batch: Batch) -> MemoryEstimate:
+        """Place the layers for training on batches like this one, and return their memory.
+
+        `fit` does so with its first batch. `batch` is `(x, y)` or `(x, y, sample_weight)`.
+        """
+        check_model(model, self.parts)
+        return self._stages.prepare(model, batch)
+
+    def experimental_distribute_dataset(
+        self, dataset: tf.data.Dataset, options: tf.distribute.InputOptions | None = None
+    ) -> tf.data.Dataset:
+        """Return the batches whole and on the host, as several stages read parts of them."""
+        return dataset.prefetch(self.prefetch_buffer)
+
+    def run(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
+        """Call `fn` once. In a graph, its ops go to the weights and the inputs that they read."""
+        with tf.device(self.devices[0]), op_placement.placing_at_once():
+            return super().run(fn, args, kwargs, options)

@@ -1,0 +1,37 @@
+"""Synchronous training."""
+
+from collections.abc import Callable
+
+import keras
+import numpy as np
+
+from tfmgpu.distribute.executors import Logs
+from tfmgpu.distribute.sync import State, Take
+
+
+class EveryStep:
+    """A `Synchronization` in which all replicas share each batch's gradients, and so never part."""
+
+    def step(self, model: keras.Model, take: Take, complete: Callable[[Logs], Logs]) -> Logs:
+        return take(False)
+
+    def is_in_round(self, model: keras.Model) -> bool:
+        return False
+
+    def restart(self, model: keras.Model) -> None:
+        pass
+
+    def finish(self, model: keras.Model, weights_replaced: bool = False) -> None:
+        pass
+
+    def attend_readers(self, model: keras.Model, occasion: str) -> None:
+        pass
+
+    def state(self, model: keras.Model) -> dict[str, np.ndarray]:
+        return {}
+
+    def restore(self, model: keras.Model, state: State) -> None:
+        pass
+
+    def common_facts(self, model: keras.Model) -> dict[str, int]:
+        return {}

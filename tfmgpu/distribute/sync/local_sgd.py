@@ -1,0 +1,127 @@
+"""Local SGD, for slow links: groups of replicas train alone and are averaged now and then."""
+
+import weakref
+from collections.abc import Callable
+
+import keras
+import numpy as np
+
+from tfmgpu.distribute.collectives.hierarchical import Collectives, fingerprint
+from tfmgpu.distribute.collectives.timing import timed
+from tfmgpu.distribute.compat import keras_internals
+from tfmgpu.distribute.compat.extended import Extended
+from tfmgpu.distribute.executors import Logs
+from tfmgpu.distribute.sync import State, Take, frequency
+from tfmgpu.distribute.sync.averaging import Averaging
+from tfmgpu.distribute.sync.settings import LocalSGDSettings
+from tfmgpu.log import log
+
+_ATTRIBUTE = "_periodic_averaging"  # Also the name of its part of a saved model: never change it.
+
+
+class LocalSGD:
+    """A `Synchronization` whose steps are local, except in the warm-up and at frequency 1."""
+
+    def __init__(
+        self, settings: LocalSGDSettings, extended: Extended, collectives: Collectives
+    ) -> None:
+        self._settings, self._extended, self._collectives = settings, extended, collectives
+        self._timings: weakref.WeakKeyDictionary[Averaging, frequency.Timings] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def step(self, model: keras.Model, take: Take, complete: Callable[[Logs], Logs]) -> Logs:
+        averaging, optimizer = self._averaging(model), keras_internals.inner_optimizer(model)
+        accumulation = getattr(optimizer, "gradient_accumulation_steps", None) or 1
+        if averaging.batches is None:
+            averaging.batches = int(model.optimizer.iterations) * accumulation
+        is_warm = averaging.batches // accumulation >= self._settings.warmup_steps
+        steps, pending = divmod(averaging.batches + 1, accumulation)
+
+        def run(is_local: bool) -> Logs:
+            if is_local:
+                averaging.before_local_step()
+            return take(is_local)
+
+        if averaging.frequency is None:
+            timings = self._timings_of(averaging)
+            is_local = averaging.in_round or (is_warm and timings.is_link_slow)
+            logs, seconds = timed(lambda: run(is_local))
+            timings.steps.append(seconds + timings.exchange if is_local else seconds)
+        else:
+            is_local = is_warm and averaging.frequency > 1
+            logs = run(is_local)
+        averaging.batches += 1
+        if pending:  # The optimizer is still accumulating.
+            return logs
+        if is_local:
+            averaging.position += 1
+        if averaging.frequency is None:
+            self._choose_frequency(averaging, accumulation)
+        elif is_local and averaging.position >= averaging.frequency:
+            averaging.average()
+            logs = complete(logs)
+            if self._settings.report_score_after_averaging and self._collectives.mesh.rank == 0:
+                scores = ", ".join(f"{k} {np.mean(value):.4g}" for k, value in logs.items())
+                log.info(f"Score after averaging at step {steps}: {scores}")
+        return logs
+
+    def is_in_round(self, model: keras.Model) -> bool:
+        return self._averaging(model).in_round
+
+    def restart(self, model: keras.Model) -> None:
+        """A new optimizer starts from the average, with a new outer one and the same frequency."""
+        earlier = vars(model).pop(_ATTRIBUTE, None)
+        averaging = self._averaging(model)
+        if earlier is not None:
+            earlier.abandon()
+            averaging.frequency = earlier.frequency
+
+    def finish(self, model: keras.Model, weights_replaced: bool = False) -> None:
+        self._averaging(model).finish(weights_replaced)
+
+    def attend_readers(self, model: keras.Model, occasion: str) -> None:
+        if (averaging := self._averaging(model)).in_round:
+            averaging.readers.attend(occasion)
+
+    def state(self, model: keras.Model) -> dict[str, np.ndarray]:
+        return self._averaging(model).state()
+
+    def restore(self, model: keras.Model, state: State) -> None:
+        self._averaging(model).restore(state)
+
+    def common_facts(self, model: keras.Model) -> dict[str, int]:
+        state = self._averaging(model).state(with_replicas=False) if model.compiled else {}
+        what = "the outer momentum and the frequency (load a saved model on all workers)"
+        return {what: fingerprint(list(state.values()))}
+
+    def _averaging(self, model: keras.Model) -> Averaging:
+        if _ATTRIBUTE not in vars(model):
+            averaging = Averaging(model, self._settings, self._extended, self._collectives)
+            vars(model)[_ATTRIBUTE] = averaging
+        return vars(model)[_ATTRIBUTE]
+
+    def _timings_of(self, averaging: Averaging) -> frequency.Timings:
+        if averaging not in self._timings:
+            collectives, (weights, others) = self._collectives, averaging.traffic()
+            within_worker = len(collectives.mesh.local_groups) > 1
+            exchange = collectives.time_all_reduce(
+                weights, collectives.gradient_dtype, within_worker
+            )
+            rest = collectives.time_all_reduce(others, None, within_worker)
+            self._timings[averaging] = frequency.Timings(exchange, exchange + rest)
+        return self._timings[averaging]
+
+    def _choose_frequency(self, averaging: Averaging, accumulation: int) -> None:
+        timings, workers = self._timings[averaging], self._collectives.process_group
+        if len(timings.steps) < frequency.TIMED_STEPS:
+            return
+        step = max(workers.gather(min(timings.steps), "choose a frequency"))
+        smallest = frequency.choose_frequency(
+            step, timings.exchange, timings.averaging / accumulation
+        )
+        # Groups that have parted cannot go on synchronously.
+        chosen = self._settings.round_up(max(smallest, 2) if averaging.in_round else smallest)
+        averaging.adopt_frequency(chosen)
+        if workers.is_chief:
+            log.info(timings.announcement(chosen, step))

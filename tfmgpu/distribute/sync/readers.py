@@ -1,0 +1,122 @@
+"""Reading a model whose workers have parted."""
+
+import functools
+import weakref
+from collections.abc import Callable
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfmgpu.distribute.collectives.hierarchical import Collectives
+from tfmgpu.distribute.compat import tf_internals
+from tfmgpu.distribute.compat.averaged_variable import AveragedVariable, averaged
+
+_Wish = list[int] | str  # The positions of the variables to read, or the occasion for attending.
+
+
+class Readers:
+    """Fetches the workers' mean when it is first read, and keeps it until they train again."""
+
+    def __init__(
+        self,
+        collectives: Collectives,
+        model: Callable[[], keras.Model],
+        variables: Callable[[], list[AveragedVariable]],
+    ) -> None:
+        self._collectives, self._workers = collectives, collectives.process_group
+        self._model, self._variables = model, variables
+        self._in_round = self._has_means = False
+
+    def start(self) -> None:
+        self._in_round = True
+
+    def stop(self) -> None:
+        """Outside a round only slots that are never averaged differ, so one worker may save."""
+        self._in_round = False
+
+    def serve(self, variable: AveragedVariable) -> None:
+        """Make reading a variable that has just parted fetch its mean."""
+        if self._workers.size > 1:
+            variable.cluster_mean = None
+            variable.fetch_mean = functools.partial(_fetch, weakref.ref(self))
+
+    def forget(self) -> None:
+        """Drop the means, as training goes on."""
+        if self._has_means:
+            for variable in self._variables():
+                variable.cluster_mean = None
+            self._has_means = False
+
+    def attend(self, occasion: str) -> None:
+        """Take part in the readings of other workers' callbacks, until all have come here.
+
+        Args:
+            occasion: "epoch", where all workers come, or "save", where only those with a
+                checkpoint callback do.
+        """
+        while True:
+            wishes = self._read_together(occasion)
+            is_reading = any(isinstance(wish, list) for wish in wishes)
+            if not is_reading and (occasion == "save" or "save" not in wishes):
+                return
+
+    def values_of_groups(self, variables: list[AveragedVariable]) -> list[np.ndarray]:
+        """Return each variable's values, with a row for each group of replicas of any worker.
+
+        Their means are kept, so that a checkpoint crosses the link only once.
+        """
+        size = self._collectives.mesh.group_size
+        own = [np.stack([value.numpy() for value in v.own_values()[::size]]) for v in variables]
+        if self._workers.size == 1:
+            return own
+        self._workers.gather(None, "save the workers' own state")
+        messages = self._workers.gather_bytes(b"".join(array.tobytes() for array in own))
+        stacks, offset = [], 0
+        for variable, like in zip(variables, own, strict=True):
+            parts = [np.frombuffer(m, like.dtype, like.size, offset) for m in messages]
+            stacks.append(np.concatenate([part.reshape(like.shape) for part in parts]))
+            offset += like.nbytes
+            if variable.dtype.is_floating:
+                self._keep_mean(variable, stacks[-1].mean(0, np.float64).astype(like.dtype))
+        return stacks
+
+    def _read(self, variable: AveragedVariable) -> None:
+        """Fetch the means of the model's variables, or of the optimizer's, at one go."""
+        if not self._in_round:
+            return
+        in_model = set(map(id, averaged(self._model().variables)))
+        self._read_together(
+            [
+                index
+                for index, other in enumerate(self._variables())
+                if (id(other) in in_model) == (id(variable) in in_model)
+                and other.apart
+                and other.dtype.is_floating
+                and other.cluster_mean is None
+            ]
+        )
+
+    def _read_together(self, wish: _Wish) -> list[_Wish]:
+        """Fetch the means of the variables that any worker wishes for, and return the wishes."""
+        wishes, everything = (
+            self._workers.gather(wish, "read the averaged weights"),
+            self._variables(),
+        )
+        wanted = sorted({i for wish in wishes if isinstance(wish, list) for i in wish})
+        variables = [everything[index] for index in wanted]
+        with self._workers.explaining():
+            sums = self._collectives.remote.all_reduce([v.own_mean() for v in variables])
+        for variable, total in zip(variables, sums, strict=True):
+            self._keep_mean(variable, total / self._workers.size)
+        return wishes
+
+    def _keep_mean(self, variable: AveragedVariable, mean: tf.Tensor) -> None:
+        with tf.device(tf_internals.HOST):
+            variable.cluster_mean = tf.identity(mean)
+        self._has_means = True
+
+
+def _fetch(readers: Callable[[], Readers | None], variable: AveragedVariable) -> None:
+    if owner := readers():
+        owner._read(variable)

@@ -1,1 +1,0 @@
-"""The strategies over several hosts, and what keeps their workers together."""
