@@ -8,7 +8,14 @@ import tensorflow as tf
 
 import tfmgpu
 from tests.distribute.reference import assert_close, create, fit, mlp, regression
-from tfmgpu.distribute.compat import averaged_variable, extended, hooks, tf_internals, tf_runtime
+from tfmgpu.distribute.compat import (
+    averaged_variable,
+    extended,
+    hooks,
+    portable_graph,
+    tf_internals,
+    tf_runtime,
+)
 
 
 @pytest.mark.parametrize("hook", hooks.HOOKS, ids=lambda hook: hook[1])
@@ -54,7 +61,8 @@ def test_private_attributes_are_still_there():
         (tf.Graph, "_distribution_strategy_stack _variable_creator_stack"),
         (tf.Graph, "_get_function _create_op_internal"),
         (graph, "_call_flat"),
-        (graph.graph, "_auto_random_seed capture_call_time_value"),
+        (graph.graph, "capture_call_time_value"),
+        (portable_graph.random_seed, "_graph_to_seed_dict"),
         (model.weights[0].value, "_get_replica"),
         (tf.Operation, "_add_control_input"),
         (strategy.extended, "_retrace_functions_for_each_device _local_results"),

@@ -17,9 +17,9 @@ import tensorflow as tf
 from keras import layers, optimizers
 
 import tfmgpu
+from tests.distribute.averaged_by_hand import BATCHES, DILOCO, by_hand, train, with_momentum
 from tests.distribute.reference import assert_close, create, fit, mlp, regression, sentences
 from tests.distribute.resuming import go_on, snapshot, with_dropout
-from tests.distribute.test_periodic import BATCHES, DILOCO, by_hand, train, with_momentum
 from tfmgpu.distribute import (
     MultiWorkerMirroredStrategy,
     MultiWorkerPeriodicAveragingStrategy,

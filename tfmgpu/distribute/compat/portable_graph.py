@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_utils
+from tensorflow.python.framework import random_seed
 
 from tfmgpu.distribute.compat import tf_internals
 from tfmgpu.distribute.compat.extended import Extended
@@ -43,7 +44,7 @@ class PortableGraph:
                 tf.TensorSpec([], tf.int32), *specs
             )
         self.needs_collective = context.needs_collective
-        self.has_seeded_draws = self._graph.graph._auto_random_seed > 0
+        self.has_seeded_draws = self._graph.graph in random_seed._graph_to_seed_dict
 
     def __call__(self, replica: int, *arguments: Any) -> Any:
         """Run on `replica`, with arguments of the types and shapes that were traced."""
