@@ -18,6 +18,7 @@ from tests.images.pictures import COLOURS, write_classes
 from tests.training.runs import toy_flags
 from tfmgpu.data import ImageSpec, SeriesSpec, TextSpec
 from tfmgpu.models.build import make_model
+from tfmgpu.training import names
 from tfmgpu.training.folder import FORMAT_VERSION
 
 HERE = Path(__file__).parent
@@ -82,8 +83,7 @@ def answers(folder, kind):
     return found
 
 
-def variables_of_models():
-    """Return each built-in model's variables in order, which is how a checkpoint knows them."""
+def built_in_models():
     text, images = TextSpec(9, 11, False), ImageSpec(67, 67, 3, ["a", "b"])
     cases = {
         "transformer_tiny": ("transformer", "text", text, ""),
@@ -95,14 +95,21 @@ def variables_of_models():
         "resnet": ("resnet", "images", images, ""),
         "alexnet": ("alexnet", "images", images, "hidden_size=8"),
     }
-    found = {}
-    for name, (model, kind, spec, changes) in cases.items():
-        made = make_model(model, kind, spec, tfmgpu.registry.hparams(name).parse(changes))
-        # Keras numbers the seed generators of a whole process.
-        found[name] = [
-            f"{re.sub(r'.*seed_generator.*', 'seed', v.path)} {v.shape}" for v in made.variables
-        ]
-    return found
+    return {
+        name: make_model(model, kind, spec, tfmgpu.registry.hparams(name).parse(changes))
+        for name, (model, kind, spec, changes) in cases.items()
+    }
+
+
+def order_of(model):
+    """Return a model's variables in order, which is how a checkpoint of version 1 knows them."""
+    # Keras numbers the seed generators of a whole process.
+    return [f"{re.sub(r'.*seed_generator.*', 'seed', v.path)} {v.shape}" for v in model.variables]
+
+
+def names_of(model):
+    """Return the variable that each name in a checkpoint stands for."""
+    return dict(zip(names.of_model(model), order_of(model), strict=True))
 
 
 def main():
@@ -115,7 +122,8 @@ def main():
             shutil.rmtree(kept / kind / "tensorboard")  # Its format is TensorBoard's.
             (kept / kind / "report.html").unlink()
         tfmgpu.average(kept / "tokens", last=2)
-        (kept / "variables.json").write_text(json.dumps(variables_of_models()))
+        known = {key: names_of(model) for key, model in built_in_models().items()}
+        (kept / "variables.json").write_text(json.dumps(known))
         shutil.copy(Path(name, "photos", "red", "0.png"), kept / "red.png")
         shutil.copytree(kept, used)
         (kept / "answers.json").write_text(json.dumps({k: answers(used, k) for k in KINDS}))

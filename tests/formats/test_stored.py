@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from tests.formats.stored import HERE, KINDS, answers, variables_of_models
+from tests.formats.stored import HERE, KINDS, answers, built_in_models, names_of, order_of
 from tfmgpu.training.folder import FORMAT_VERSION
 
 
@@ -22,6 +22,9 @@ def test_a_stored_run_gives_the_answers_that_it_gave(version, kind, tmp_path):
         assert found[part] == (values if is_text else pytest.approx(values, rel=1e-3)), part
 
 
-def test_the_built_in_models_keep_their_variables_in_order():
-    with zipfile.ZipFile(HERE / f"version-{FORMAT_VERSION}.zip") as archive:
-        assert variables_of_models() == json.loads(archive.read("variables.json"))
+def test_the_built_in_models_keep_the_order_and_the_names_of_their_variables():
+    models = built_in_models()
+    for version, describe in {1: order_of, FORMAT_VERSION: names_of}.items():
+        with zipfile.ZipFile(HERE / f"version-{version}.zip") as archive:
+            expected = json.loads(archive.read("variables.json"))
+        assert {name: describe(model) for name, model in models.items()} == expected

@@ -54,7 +54,7 @@ def home(trained, tmp_path, monkeypatch):
 
 
 def weights(run, step):
-    return RunFolder(run).checkpoints.read(step).groups["model"]["0"]
+    return next(iter(RunFolder(run).checkpoints.read(step).groups["model"].values()))
 
 
 @pytest.mark.slow

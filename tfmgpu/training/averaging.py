@@ -10,7 +10,7 @@ import numpy as np
 
 from tfmgpu import files, registry
 from tfmgpu.errors import Error, require_int
-from tfmgpu.training.checkpoints import Checkpoint
+from tfmgpu.training.checkpoints import Checkpoint, is_float
 from tfmgpu.training.folder import RunFolder
 from tfmgpu.training.options import KEEP_CHECKPOINTS
 
@@ -41,13 +41,14 @@ def average(
 
 def mean_of(folder: RunFolder, steps: Sequence[int]) -> Checkpoint:
     """Return the checkpoint of the last of `steps`, with the mean of their weights."""
-    sums: dict[str, np.ndarray] = {}
-    for step in steps:
-        checkpoint = folder.checkpoints.read(step)
-        for name, array in checkpoint.groups["model"].items():
-            if array.dtype.kind == "f":  # The others are seeds and counters.
-                sums[name] = sums.get(name, 0.0) + array.astype(np.float64)
-    weights = checkpoint.groups["model"]
+    checkpoint = folder.checkpoints.read(steps[-1])
+    weights = later = checkpoint.groups["model"]
+    # The others are seeds and counters.
+    sums = {name: array.astype(np.float64) for name, array in weights.items() if is_float(array)}
+    # Backwards, so that a checkpoint without names takes those of the one that resumed from it.
+    for step in reversed(steps[:-1]):
+        later = folder.checkpoints.read(step).matched("model", later)
+        sums = {name: total + later[name].astype(np.float64) for name, total in sums.items()}
     weights |= {
         name: (total / len(steps)).astype(weights[name].dtype) for name, total in sums.items()
     }

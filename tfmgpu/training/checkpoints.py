@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ import numpy as np
 from tfmgpu import files
 from tfmgpu.errors import Error
 from tfmgpu.log import log
+from tfmgpu.training import names
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Arrays = dict[str, np.ndarray]
 
 
@@ -36,58 +37,146 @@ class Position:
 
 @dataclass
 class Checkpoint:
-    """A position, and arrays in named groups: model, optimizer, seeds, loss_scale, strategy."""
+    """A position, and arrays in named groups: model, optimizer, seeds, loss_scale, strategy.
+
+    A group's arrays are in the order that its variables had.
+    """
 
     position: Position
     groups: dict[str, Arrays]
+    by_name: bool = True  # Version 1 only numbered its arrays.
 
     @classmethod
     def of(cls, model: keras.Model, position: Position) -> "Checkpoint":
         # Between two averagings this also fetches the means, so they cross the link only once.
         state = model.distribute_strategy.state(model)
         groups = {
-            group: {str(number): variable.numpy() for number, variable in enumerate(variables)}
+            group: {name: variable.numpy() for name, variable in variables.items()}
             for group, variables in _variables(model).items()
         }
         return cls(position, groups | {"strategy": state})
 
     def is_finite(self) -> bool:
-        return all(
-            np.isfinite(a).all() for a in self.groups["model"].values() if a.dtype.kind == "f"
-        )
+        return all(np.isfinite(a).all() for a in self.groups["model"].values() if is_float(a))
 
     def restore(self, model: keras.Model) -> None:
         """Put a compiled model, whose optimizer is built, where this checkpoint was taken."""
         model.make_train_function()  # Making it later would seed the strategy anew.
-        for group, variables in _variables(model).items():
-            # A run may go on in another precision, and so gain or lose its loss scale.
-            if group != "loss_scale" or (variables and group in self.groups):
-                self._assign(group, variables)
-        model.distribute_strategy.restore_state(model, self.groups.get("strategy", {}))
+        groups = _variables(model)
+        # A run may go on in another precision, and so gain or lose its loss scale.
+        if not (groups["loss_scale"] and self.groups.get("loss_scale")):
+            del groups["loss_scale"]
+        arrays = {group: self.matched(group, variables) for group, variables in groups.items()}
+        reordered = any(list(arrays[group]) != list(groups[group]) for group in groups)
+        if reordered and names.UNPLACED in groups["optimizer"]:
+            raise self._misfit(
+                "model",
+                "its layers are in another order, and nothing tells which weight the optimizer's "
+                f"{groups['optimizer'][names.UNPLACED].name} belongs to",
+            )
+        for group, variables in groups.items():
+            _assign(variables, arrays[group])
+        model.distribute_strategy.restore_state(model, self._strategy_state(reordered))
 
     def restore_weights(self, model: keras.Model) -> None:
-        self._assign("model", model.variables)
+        variables = names.of_model(model)
+        _assign(variables, self.matched("model", variables))
 
-    def _assign(self, group: str, variables: Sequence[keras.Variable]) -> None:
-        arrays = list(self.groups.get(group, {}).values())
-        if [array.shape for array in arrays] != [tuple(v.shape) for v in variables]:
-            raise Error(
-                f"The checkpoint of step {self.position.step} does not fit the {group}, whose code "
-                "has changed since. Restore that code, or train in a new --output_dir."
+    def matched(self, group: str, wanted: Mapping[str, Any]) -> Arrays:
+        """Return a group's arrays, which must have the names and shapes of those `wanted`."""
+        arrays = self.groups.get(group, {})
+        if not self.by_name:
+            if len(arrays) != len(wanted):
+                raise self._misfit(group, f"it had {len(arrays)} variables and has {len(wanted)}")
+            arrays = dict(zip(wanted, arrays.values(), strict=True))
+        new = [f"{name} is new" for name in wanted if name not in arrays]
+        gone = [f"{name} is gone" for name in arrays if name not in wanted]
+        if new or gone:
+            raise self._misfit(group, " and ".join(new[:1] + gone[:1]))
+        for name, array in arrays.items():
+            if array.shape != (shape := tuple(wanted[name].shape)):
+                raise self._misfit(group, f"{name} had the shape {array.shape} and has {shape}")
+        return arrays
+
+    def _strategy_state(self, reordered: bool) -> Arrays:
+        state = self.groups.get("strategy", {})
+        # A strategy knows variables by their position, as in momentum_3.
+        if reordered and any(re.search(r"_\d+$", key) for key in state):
+            log.warning(
+                "The model's layers are in another order than at step %d, so training goes on "
+                "from the replicas' mean, without their own values or the outer momentum.",
+                self.position.step,
             )
-        for variable, array in zip(variables, arrays, strict=True):
-            variable.assign(array)
+            return {}
+        return state
+
+    def _misfit(self, group: str, reason: str) -> Error:
+        return Error(
+            f"The checkpoint of step {self.position.step} does not fit the {group}, whose code "
+            f"has changed since: {reason}. Restore that code, or train in a new --output_dir."
+        )
 
 
-def _variables(model: keras.Model) -> dict[str, list[keras.Variable]]:
+def is_float(array: np.ndarray) -> bool:
+    return "float" in array.dtype.name  # To NumPy, the kind of bfloat16 is "void".
+
+
+def _variables(model: keras.Model) -> dict[str, names.Variables]:
+    weights = names.of_model(model)  # The random state is among them.
     inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     of_inner = {id(variable) for variable in inner.variables}
+    outer = names.of_optimizer(model.optimizer, weights)
     return {
-        "model": model.variables,  # The random state is among them.
-        "optimizer": inner.variables,
-        "seeds": [model.distribute_strategy._seeds.state],  # For draws that name no generator.
-        "loss_scale": [v for v in model.optimizer.variables if id(v) not in of_inner],
+        "model": weights,
+        "optimizer": names.of_optimizer(inner, weights),
+        "seeds": {"state": model.distribute_strategy._seeds.state},  # Of draws with no generator.
+        "loss_scale": {name: v for name, v in outer.items() if id(v) not in of_inner},
     }
+
+
+def _assign(variables: names.Variables, arrays: Arrays) -> None:
+    for name, variable in variables.items():
+        variable.assign(arrays[name])
+
+
+def _pack(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the members of a checkpoint's archive."""
+    arrays = {
+        f"{group}/{name}": array
+        for group, members in checkpoint.groups.items()
+        for name, array in members.items()
+    }
+    # NumPy's format cannot name the dtypes that other packages add, so their bits are stored.
+    foreign = {name: array for name, array in arrays.items() if array.dtype.isbuiltin == 2}
+    header = {
+        "format_version": FORMAT_VERSION,
+        **dataclasses.asdict(checkpoint.position),
+        "arrays": len(arrays),
+        "by_name": checkpoint.by_name,
+        "dtypes": {name: array.dtype.name for name, array in foreign.items()},
+    }
+    bits = {name: np.asarray(array).view(f"u{array.itemsize}") for name, array in foreign.items()}
+    return {"header": np.array(json.dumps(header))} | arrays | bits
+
+
+def _unpack(file: Path, archive: Mapping[str, np.ndarray]) -> Checkpoint:
+    header = json.loads(archive["header"].item())
+    version = header.pop("format_version")
+    files.check_format(file, version, FORMAT_VERSION)
+    arrays = {member: archive[member] for member in archive if member != "header"}
+    # A zip file has checksums for its members, but none for the list of them.
+    if header.pop("arrays") != len(arrays):
+        raise ValueError("Some arrays are missing.")
+    if version == 1:  # It left bfloat16 as pairs of bytes.
+        dtypes = {member: "bfloat16" for member, array in arrays.items() if array.dtype == "V2"}
+        header |= {"by_name": False, "dtypes": dtypes}
+    arrays |= {member: arrays[member].view(dtype) for member, dtype in header.pop("dtypes").items()}
+    groups: dict[str, Arrays] = {}
+    for member, array in arrays.items():
+        group, name = member.split("/", 1)
+        groups.setdefault(group, {})[name] = array
+    by_name = header.pop("by_name")
+    return Checkpoint(Position(**header), groups, by_name)
 
 
 class _Damaged(Error):
@@ -101,34 +190,19 @@ class Checkpoints:
         self.path = path
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)\.npz", file.name) for file in self.path.glob("*.npz"))
-        return sorted(int(name[1]) for name in names if name)
+        found = (re.fullmatch(r"step-(\d+)\.npz", file.name) for file in self.path.glob("*.npz"))
+        return sorted(int(match[1]) for match in found if match)
 
     def write(self, checkpoint: Checkpoint) -> None:
-        header = {"format_version": FORMAT_VERSION, **dataclasses.asdict(checkpoint.position)}
-        header["arrays"] = sum(map(len, checkpoint.groups.values()))
-        members: dict[str, Any] = {"header": np.array(json.dumps(header))}
-        for group, arrays in checkpoint.groups.items():
-            members |= {f"{group}/{name}": array for name, array in arrays.items()}
         files.make_folder(self.path)
         with files.replacing(self._file(checkpoint.position.step)) as temporary:
-            np.savez(temporary, allow_pickle=False, **members)
+            np.savez(temporary, allow_pickle=False, **_pack(checkpoint))
 
     def read(self, step: int) -> Checkpoint:
         file = self._file(step)
-        groups: dict[str, Arrays] = {}
         try:
             with file.open("rb") as stream, np.load(stream, allow_pickle=False) as archive:
-                header = json.loads(archive["header"].item())
-                files.check_format(file, header.pop("format_version"), FORMAT_VERSION)
-                for member in archive.files:
-                    group, _, name = member.partition("/")
-                    if name:
-                        groups.setdefault(group, {})[name] = archive[member]
-            # A zip file has checksums for its members, but none for the list of them.
-            if header.pop("arrays") != sum(map(len, groups.values())):
-                raise ValueError("Some arrays are missing.")
-            return Checkpoint(Position(**header), groups)
+                return _unpack(file, archive)
         except (Error, MemoryError):
             raise
         except Exception as error:  # Damage shows in many ways.

@@ -26,10 +26,11 @@ from tfmgpu.errors import Error, unknown_name
 from tfmgpu.hparams import HParams
 from tfmgpu.models.build import make_model
 from tfmgpu.models.objectives import Course, objective_for
+from tfmgpu.training import model_file
 from tfmgpu.training.checkpoints import Checkpoint, Checkpoints
 from tfmgpu.training.options import Cadence
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _STRATEGIES = (LayerSplitStrategy, PeriodicAveragingStrategy, MultiWorkerPeriodicAveragingStrategy)
 
 
@@ -243,6 +244,7 @@ class RunFolder:
             model.get_config = lambda: {"name": model.name}
         with files.replacing(self.model_file) as temporary, _quiet_keras():
             model.save(temporary)
+            model_file.add_names(temporary, model)
 
     def read_model(self, model: keras.Model) -> None:
         """Load the weights of `model.keras`, and never its config, which could name code."""
@@ -254,6 +256,7 @@ class RunFolder:
         try:
             with _quiet_keras():
                 model.load_weights(self.model_file)
+            model_file.uncross(self.model_file, model)
         except (ValueError, OSError, KeyError, zipfile.BadZipFile) as error:
             raise Error(
                 f"Cannot load {self.model_file}: it is damaged, or the model's code or sizes have "
