@@ -175,3 +175,12 @@ def test_checkpoints_of_both_versions_are_averaged(stored):
     assert any((one != other).any() for one, other in zip(old, new, strict=True))
     for one, other, found in zip(old, new, mean, strict=True):
         np.testing.assert_allclose(found, (one + other) / 2, atol=1e-7)
+
+
+def test_the_loss_scale_is_resumed_or_left_behind(tmp_path):
+    run = start(tmp_path, hparams="batch_size=64,precision=float16").output_dir
+    counts = []
+    watch = AfterStep(lambda model, step: counts.append(model.optimizer.step_counter.numpy()))
+    resume(run, 4, callbacks=[watch])
+    assert counts == [4]
+    assert resume(run, 5, hparams="precision=float32").metrics[-1]["step"] == 5
