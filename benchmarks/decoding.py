@@ -38,12 +38,12 @@ def main(output_dir, file, rounds):
     def translate(peer):
         return peer.translate_batch(tokens, max_batch_size=64, beam_size=4)
 
-    contestants = {
+    candidates = {
         "tfmgpu": lambda: run.predict(sentences),
         "tfmgpu, by CTranslate2's rules": lambda: run.predict(sentences, ITS_RULES),
         **{f"CTranslate2, {name}": lambda p=peer: translate(p) for name, peer in peers.items()},
     }
-    timers = {name: rate(len(sentences), function) for name, function in contestants.items()}
+    timers = {name: rate(len(sentences), function) for name, function in candidates.items()}
     print_speeds("Sentences a second", take_turns(timers, rounds))
 
     ids = {token: number for number, token in enumerate(target.tokens())}

@@ -1,4 +1,4 @@
-"""Timing contestants in turns, so that the machine's drift falls on all alike."""
+"""Timing candidates in turns, so that the machine's drift falls on all alike."""
 
 import statistics
 import time
@@ -6,14 +6,14 @@ import time
 import numpy as np
 
 
-def take_turns(contestants, rounds):
+def take_turns(candidates, rounds):
     """Return each function's results over so many rounds, after one that warms it up."""
-    results = [{name: run() for name, run in contestants.items()} for _ in range(rounds + 1)]
-    return {name: np.array([one[name] for one in results[1:]]) for name in contestants}
+    results = [{name: run() for name, run in candidates.items()} for _ in range(rounds + 1)]
+    return {name: np.array([one[name] for one in results[1:]]) for name in candidates}
 
 
 def rate(count, function):
-    """Return a contestant that gives `count` over the seconds of `function`."""
+    """Return a candidate that gives `count` over the seconds of `function`."""
 
     def run():
         start = time.perf_counter()
@@ -30,7 +30,7 @@ def spread(values, style=".2f"):
 
 
 def print_speeds(title, speeds):
-    """Print all speeds, and the first contestant's over each other one's, round by round."""
+    """Print all speeds, and the first candidate's over each other one's, round by round."""
     ours = next(iter(speeds))
     print(f"| {title} | Speed | {ours} over it |\n|---|---|---|")
     for name, values in speeds.items():

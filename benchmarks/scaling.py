@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from contest import contestant, prepare
+from compare import prepare, start_candidate
 from rounds import rate, spread, take_turns
 
 import tfmgpu
@@ -36,10 +36,10 @@ def compare(job, steps, rounds):
     """Return tfmgpu's speeds and stock Keras's, which are NaN if it fails."""
     # Keras's own default: XLA on a lone GPU, and never under a strategy.
     stock_job = job | {"xla": job["devices"] == 1 and job["on_gpus"]}
-    with contestant("ours", job | {"replays": True}) as ours:
+    with start_candidate("ours", job | {"replays": True}) as ours:
         timers = {"ours": functools.partial(ours.speed, steps)}
         try:
-            with contestant("keras_peer", stock_job) as stock:
+            with start_candidate("keras_peer", stock_job) as stock:
                 both = timers | {"stock": functools.partial(stock.speed, steps)}
                 return list(take_turns(both, rounds).values())
         except ChildProcessError as error:

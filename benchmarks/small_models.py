@@ -2,7 +2,7 @@
 
     python benchmarks/small_models.py --series ETTh1.csv.gz --images cifar10/train
 
-The peer has Keras's own layers and optimizer. A third contestant, our own model and batches under
+The peer has Keras's own layers and optimizer. A third candidate, our own model and batches under
 stock `fit`, shows how much of the gain comes from those two.
 """
 
@@ -75,12 +75,12 @@ def compare(name, problem, loader, source, steps, rounds):
                 lambda: model.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0),
             )
 
-        contestants = {
+        candidates = {
             "tfmgpu": fit(ours, batches),
             "Stock Keras": fit(stock, loaded),
             "Our model and batches, stock fit": fit(unwrapped, batches),
         }
-        print_speeds(f"`{name}`, examples a second", take_turns(contestants, rounds))
+        print_speeds(f"`{name}`, examples a second", take_turns(candidates, rounds))
 
 
 def main(series, images, rounds):

@@ -11,12 +11,12 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from contest import contestant, prepare
+from compare import prepare, start_candidate
 from rounds import spread
 
 
 def first_step(name, job):
-    with contestant(name, job) as started:
+    with start_candidate(name, job) as started:
         return started.first_step
 
 

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from contest import contestant, prepare
+from compare import prepare, start_candidate
 from rounds import print_speeds, rate, take_turns
 
 import tfmgpu
 
 
 def matmul_limit(job):
-    """Return a contestant that does a step's number of multiplications in square matmuls alone."""
+    """Return a candidate that does a step's number of multiplications in square matmuls alone."""
     hparams = tfmgpu.registry.hparams("transformer_bench")
     width = hparams.hidden_size
     # An encoder and a decoder layer have three attentions and two feed-forward parts between them.
@@ -47,7 +47,7 @@ def main(corpus, torch_python, rounds, steps, skip):
         timers = {}
         for name, (script, own, python) in entries.items():
             if name not in skip:
-                started = stack.enter_context(contestant(script, job | own, python))
+                started = stack.enter_context(start_candidate(script, job | own, python))
                 timers[name] = functools.partial(started.speed, steps)
         speeds = take_turns(timers | {"The matmul limit": matmul_limit(job)}, rounds)
     print_speeds(f"Target tokens a second in {job['precision']}", speeds)
@@ -59,5 +59,5 @@ if __name__ == "__main__":
     parser.add_argument("--torch_python", default=sys.executable, help="a Python with PyTorch")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=4, help="steps in a round")
-    parser.add_argument("--skip", nargs="+", default=[], help="contestants to leave out, by name")
+    parser.add_argument("--skip", nargs="+", default=[], help="candidates to leave out, by name")
     main(**vars(parser.parse_args()))

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import keras
 
+from tfmgpu import tasks
 from tfmgpu.cli.commands import app
 from tfmgpu.cluster import Cluster
 from tfmgpu.data import Vocabulary
 from tfmgpu.diagnose import Diagnosis, Verification
 from tfmgpu.distribute import MemoryEstimate, Team
-from tfmgpu.training.runs import Run, decode_hparams, run_class
+from tfmgpu.tasks.text import decode_hparams
+from tfmgpu.training.run import Run, run_class
 
 # What is public in each module, where that is not its whole `__all__`.
 MODULES = {
@@ -27,6 +29,7 @@ MODULES = {
     "tfmgpu.data.download": ("download",),
     "tfmgpu_problems.images": ("ClassifyImages",),
     "tfmgpu.models": None,
+    "tfmgpu.tasks": [name for name in tasks.__all__ if name != "Run"],  # It has a section below.
     "tfmgpu.devices": ("describe_hardware", "best_precision"),
     "tfmgpu.cluster": None,
     "tfmgpu.diagnose": None,
@@ -37,7 +40,9 @@ NOT_MADE_BY_USERS = Run, Vocabulary, MemoryEstimate, Team, Cluster, Diagnosis, V
 PLUMBING = {
     *("is_between_averagings", "keep_data", "rows_per_device", "save_assets", "share_longer_than"),
     *("t2t_vocab_filename", "use_vocabularies", "with_suffixes", "spell", "loaded_from"),
-    *("own_gpus", "name", "frequency", "step_time"),
+    *("own_gpus", "name", "frequency", "step_time", "copy_of", "intervals"),
+    *("inherit", "stored_windows", "using_data", "with_dev_sample"),
+    *("answers", "evaluate_split", "forecasts", "score_batches", "translator"),
 }
 GENERATED = "<!-- Written by `make reference`. Change the docstrings, not this page. -->"
 

@@ -7,7 +7,17 @@ touches a device.
 import importlib
 from typing import Any
 
+from tfmgpu import registry
 from tfmgpu.version import __version__ as __version__
+
+registry.built_in_modules.update(
+    {
+        "task": "tfmgpu.tasks",
+        "problem": "tfmgpu_problems",
+        "hparams set": "tfmgpu.models",
+        "model": "tfmgpu.models",
+    }
+)
 
 _MODULES = (
     "cluster",
@@ -18,6 +28,7 @@ _MODULES = (
     "models",
     "optimizers",
     "registry",
+    "tasks",
 )
 _HOMES = {
     "Error": "errors",
@@ -25,6 +36,7 @@ _HOMES = {
     "register_hparams": "registry",
     "register_model": "registry",
     "register_problem": "registry",
+    "register_task": "registry",
     "configure_devices": "devices",
     "MirroredStrategy": "distribute",
     "PeriodicAveragingStrategy": "distribute",
@@ -40,10 +52,11 @@ _HOMES = {
     "TimeSeriesProblem": "data",
     "ImageFolderProblem": "data",
     "TfdsProblem": "data",
+    "Task": "tasks",
     "build_model": "models",
     "average": "training.averaging",
     "export": "training.export",
-    "load": "training.runs",
+    "load": "training.loading",
     "train": "training.trainer",
     "report": "training.report",
     "verify": "diagnose",

@@ -135,12 +135,12 @@ class HParams:
 
     def copy(self) -> Self:
         """Return an independent copy."""
-        return self._copy_of(self)
+        return self.copy_of(self)
 
     __copy__ = copy
 
     @classmethod
-    def _copy_of(cls, other: HParams) -> Self:
+    def copy_of(cls, other: HParams) -> Self:
         twin = object.__new__(cls)
         vars(twin).update(deepcopy(vars(other)))
         return twin

@@ -1,4 +1,4 @@
-"""Problems, hparams sets and models by name, and the loading of code that registers them."""
+"""Tasks, problems, hparams sets and models by name, and loading the code that registers them."""
 
 import importlib
 import importlib.metadata
@@ -15,6 +15,9 @@ from tfmgpu.errors import Error, unknown_name
 from tfmgpu.files import PathLike
 from tfmgpu.hparams import HParams as HParams
 from tfmgpu.log import log
+
+# For each kind of thing, the module that registers ours. The package's __init__ fills it in.
+built_in_modules: dict[str, str] = {}
 
 
 class RegistryError(Error, KeyError):
@@ -34,9 +37,8 @@ def default_name(python_name: str) -> str:
 class _Table:
     """The registered things of one kind."""
 
-    def __init__(self, kind: str, built_in: Callable[[], None]) -> None:
+    def __init__(self, kind: str) -> None:
         self._kind = kind
-        self._built_in = built_in
         self._entries: dict[str, Any] = {}
 
     def register(self, target: Any, mark: Callable[[Any, str], None] | None = None) -> Any:
@@ -45,7 +47,7 @@ class _Table:
         def decorate(thing: Any) -> Any:
             name = target if isinstance(target, str) else default_name(thing.__name__)
             if not _origin(thing).startswith(("tfmgpu.", "tfmgpu_problems.")):
-                self._built_in()  # So that a clash is blamed on the newcomer.
+                self._load_built_ins()  # So that a clash is blamed on the newcomer.
             known = self._entries.get(name, thing)
             # Running a notebook cell again defines the same thing anew, which is no clash.
             if _origin(known).startswith("tfmgpu_problems.") and _origin(known) != _origin(thing):
@@ -62,29 +64,28 @@ class _Table:
         return decorate if target is None or isinstance(target, str) else decorate(target)
 
     def names(self) -> list[str]:
-        self._built_in()
+        self._load_built_ins()
         _load_entry_points()
         return sorted(self._entries)
 
+    def has(self, name: str) -> bool:
+        self._load_built_ins()
+        return name in self._entries or name in self.names()  # Entry points are slow to import.
+
     def get(self, name: str) -> Any:
-        if name not in self.names():
+        if not self.has(name):
             raise RegistryError(
                 f"{unknown_name(self._kind, name, self._entries)} "
                 "If it is your own, import its module or pass its folder as --usr_dir."
             )
         return self._entries[name]
 
+    def _load_built_ins(self) -> None:
+        importlib.import_module(built_in_modules[self._kind])
+
 
 def _origin(thing: Any) -> str:
     return f"{thing.__module__}.{thing.__qualname__}"
-
-
-def _load_models() -> None:
-    importlib.import_module("tfmgpu.models")
-
-
-def _load_catalogue() -> None:
-    importlib.import_module("tfmgpu_problems")
 
 
 @cache
@@ -96,9 +97,15 @@ def _load_entry_points() -> None:
             log.warning("The problems in %s could not be loaded: %r", entry.value, error)
 
 
-_problems = _Table("problem", _load_catalogue)
-_hparams_sets = _Table("hparams set", _load_models)
-_models = _Table("model", _load_models)
+_tasks = _Table("task")
+_problems = _Table("problem")
+_hparams_sets = _Table("hparams set")
+_models = _Table("model")
+
+
+def register_task(name: Any = None) -> Any:
+    """Register a `Task` class under the `Problem.kind` that it serves: `name`, or its own."""
+    return _tasks.register(name)
 
 
 def register_problem(name: Any = None) -> Any:
@@ -114,6 +121,16 @@ def register_hparams(name: Any = None) -> Any:
 def register_model(name: Any = None) -> Any:
     """Register a function or class that takes `(spec, hparams)` and returns a Keras model."""
     return _models.register(name)
+
+
+def task(kind: str) -> Any:
+    """Return the `Task` for a `Problem.kind`."""
+    return _tasks.get(kind)()
+
+
+def has_task(kind: str) -> bool:
+    """Say whether a task is registered for `kind`."""
+    return _tasks.has(kind)
 
 
 def problem(name: str) -> Any:

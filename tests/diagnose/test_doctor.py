@@ -14,7 +14,7 @@ from tests.training.runs import command, toy_flags
 from tfmgpu.cli import main
 from tfmgpu.diagnose import Diagnosis, examination
 from tfmgpu.distribute.workers import timing
-from tfmgpu.training.watch import Watch
+from tfmgpu.training.profiler import StepProfiler
 
 X = np.ones((64, 1), "float32")
 PAUSE = 0.1  # Planted, and far beyond whatever else a step of these models takes.
@@ -118,10 +118,14 @@ def test_training_says_once_what_it_is_bound_by(cause, caplog, monkeypatch):
         model = build()
     model.make_train_function()
     monkeypatch.setattr(strategy, "_time_exchange", lambda *_: PAUSE * (cause == "communication"))
-    monkeypatch.setattr("tfmgpu.training.watch._TIMED", range(2, 5))
-    watch = Watch(iter(slow_input() if cause == "input" else [(X, X)] * 9), model, None)
+    monkeypatch.setattr("tfmgpu.training.profiler._TIMED", range(2, 5))
+    batches = iter(slow_input() if cause == "input" else [(X, X)] * 9)
+    profiler = StepProfiler(model, tfmgpu.distribute.join_cluster(), None)
     for _ in range(9):
-        watch.step()
+        with profiler.step():
+            with profiler.waiting_for_input():
+                batch = next(batches)
+            model.train_function(iter([batch]))
     assert caplog.text.count("is bound by") == caplog.text.count(f"is bound by {cause}") == 1
 
 

@@ -9,7 +9,7 @@ from tensorflow.python.distribute.values import DistributedVariable
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from tfmgpu.distribute import checksums
-from tfmgpu.training.runs import translation
+from tfmgpu.tasks.text import translation
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import tensorflow as tf
 import tfmgpu
 from tfmgpu.data import ImageSpec, SeriesSpec, TextSpec
 from tfmgpu.models import build
-from tfmgpu.models.objectives import Course
+from tfmgpu.models.objective import TrainingLength
 
 
 class Padded:
@@ -58,9 +58,9 @@ class Images:
 def compiled(strategy, name, hparams_set, changes, data):
     hparams = tfmgpu.registry.hparams(hparams_set).parse(changes)
     with strategy.scope():
-        build.settle_hparams(name, data.kind, hparams)
+        build.prepare_hparams(name, data.kind, hparams)
         model = build.make_model(name, data.kind, data.spec, hparams)
-        build.compile_model(model, data.kind, hparams, Course())
+        build.compile_model(model, data.kind, hparams, TrainingLength())
     return model
 
 

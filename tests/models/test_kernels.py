@@ -105,3 +105,12 @@ def test_accuracy_is_keras_accuracy():
     weights = RNG.integers(0, 2, (8, 5)).astype("float32")
     expected = keras.metrics.SparseCategoricalAccuracy()(ids, logits, weights)
     assert float(losses.TokenAccuracy()(ids, logits, weights)) == pytest.approx(float(expected))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_accuracy_counts_no_tie_as_a_hit(dtype):
+    logits = np.zeros((1, 4, 300), "float32")  # The first position is a tie of all ids.
+    logits[0, 1, :2] = logits[0, 2, 0] = logits[0, 3, 1] = 1
+    ids, logits = tf.zeros((1, 4), tf.int32), tf.cast(logits, dtype)
+    assert float(losses.TokenAccuracy()(ids, logits)) == 0.25
+    assert float(tf.function(losses.TokenAccuracy())(ids, logits)) == 0.25

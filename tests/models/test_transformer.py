@@ -8,9 +8,9 @@ from tests.models.plain_transformer import plain_logits
 from tests.models.tiny import PAIRS, VOCAB, packed_batch, padded_batch, shifted, tiny_model
 from tfmgpu.data import TextSpec
 from tfmgpu.models import transformer_sets
-from tfmgpu.models.build import compile_model, settle_hparams
+from tfmgpu.models.build import compile_model, prepare_hparams
 from tfmgpu.models.losses import TokenLoss
-from tfmgpu.models.objectives import Course
+from tfmgpu.models.objective import TrainingLength
 
 POST_NORM = "layer_preprocess_sequence=none,layer_postprocess_sequence=dan"
 NO_DROPOUT = "layer_prepostprocess_dropout=0,attention_dropout=0,relu_dropout=0,num_hidden_layers=1"
@@ -38,7 +38,7 @@ def test_a_step_on_the_tuned_path_is_a_plain_step():
     with tfmgpu.MirroredStrategy(2).scope():
         model = tiny_model("transformer", f"{NO_DROPOUT},optimizer=sgd")
         model.hparams.parse("learning_rate_schedule=constant,learning_rate_constant=1")
-        compile_model(model, "text", model.hparams, Course())
+        compile_model(model, "text", model.hparams, TrainingLength())
     loss, gradients = plain_loss_and_gradients(tiny_model("transformer", NO_DROPOUT))
     before, (x, y) = model.get_weights(), packed_batch()
     logs = model.train_on_batch(x, y, (y > 0).astype("float32"), return_dict=True)
@@ -130,6 +130,6 @@ def test_a_suggested_run_outlasts_its_warm_up(tokens):
 )
 def test_bad_hparams_are_refused(changes, message):
     with pytest.raises(tfmgpu.Error, match=message):
-        settle_hparams(
+        prepare_hparams(
             "transformer", "text", tfmgpu.registry.hparams("transformer_tiny").parse(changes)
         )

@@ -4,8 +4,9 @@ import pytest
 import tensorflow as tf
 
 import tfmgpu
-from tfmgpu.models.build import settle_hparams
-from tfmgpu.models.objectives import Course, objective_for
+from tfmgpu.models.build import prepare_hparams as settle_hparams
+from tfmgpu.models.objective import TrainingLength as Course
+from tfmgpu.models.objective import objective_for
 from tfmgpu.optimizers.t2t_schedule import FactorSchedule
 
 TEXT = objective_for("text")

@@ -15,8 +15,8 @@ import tfmgpu
 from tfmgpu.cli.commands import app
 from tfmgpu.optimizers.check import GradientCheck
 from tfmgpu.t2t import provide_import_names
-from tfmgpu.training.runs import Run, run_class
-from tfmgpu.training.runs.decode_hparams import decode_settings
+from tfmgpu.tasks.text.decode_hparams import decode_settings
+from tfmgpu.training.run import Run, run_class
 
 ROOT = Path(__file__).parents[2]
 # Users get these as results, and never import them.

@@ -5,7 +5,7 @@ import importlib
 import pytest
 
 import tfmgpu
-from tfmgpu.models.build import settle_hparams
+from tfmgpu.models.build import prepare_hparams
 
 TRANSFORMER_COLUMNS = (
     "num_hidden_layers hidden_size filter_size num_heads batch_size layer_prepostprocess_dropout "
@@ -170,7 +170,7 @@ def test_assignment_is_as_lenient_about_numbers_as_tensor2tensors():
 )
 def test_names_that_we_spell_differently(changes, expected):
     hparams = theirs("transformer_base").parse(changes)
-    settle_hparams("transformer", "text", hparams)
+    prepare_hparams("transformer", "text", hparams)
     assert hparams.values() == tfmgpu.registry.hparams("transformer_base").values() | expected
 
 
@@ -182,6 +182,6 @@ def test_a_transformer_can_be_built_up_from_the_basic_set():
     others = {"attention_dropout": 0.0, "relu_dropout": 0.0, "pos": "timing"}
     for name, value in (sizes | others).items():
         hparams.add_hparam(name, value)
-    settle_hparams("transformer", "text", hparams)
+    prepare_hparams("transformer", "text", hparams)
     assert (hparams.hidden_size, hparams.layer_postprocess_sequence) == (64, "dan")
     assert "pos" not in hparams

@@ -77,7 +77,7 @@ def test_scores_are_each_pairs_mean_cross_entropy():
     assert commands.decoder([*flags, "--cpu_devices=2"]) == 0
     run = tfmgpu.load("run", 2, devices=1)
     for pair, found in zip(pairs, Path("out").read_text().split(), strict=True):
-        source, target = ([*run._encoders["inputs"].encode(side), 1] for side in pair)
+        source, target = ([*run.encoders["inputs"].encode(side), 1] for side in pair)
         x = {"inputs": np.int32([source]), "decoder_inputs": np.int32([[1, *target[:-1]]])}
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits([target], run.model(x))
         assert float(found) == pytest.approx(np.mean(losses), abs=1e-4)
@@ -112,7 +112,7 @@ def test_steps_are_a_total_and_the_runs_hparams_come_before_the_sets(caplog):
     flags = [USR_DIR, *TASK, *RUN, "--hparams=batch_size=256", "--train_steps=4", ONE]
     assert commands.trainer(flags) == 0
     assert "Resuming from step 3" in caplog.text and "The run keeps" in caplog.text
-    record = RunFolder("run").read_record()
+    record = RunFolder("run").read_config()
     assert (record.hparams["hidden_size"], record.hparams["batch_size"]) == (8, 256)
     assert RunFolder("run").checkpoints.steps()[-1] == 4
 
@@ -174,7 +174,7 @@ def test_the_export_takes_examples_and_returns_the_decoders_ids():
     assert commands.exporter([*TASK, *RUN, SHORT]) == 0
     (version,) = Path("run/export").iterdir()
     run = tfmgpu.load("run", "latest", devices=1)
-    vocabulary, example = run._encoders["inputs"], tf.train.Example()
+    vocabulary, example = run.encoders["inputs"], tf.train.Example()
     example.features.feature["inputs"].int64_list.value.extend([*vocabulary.encode("one cat"), 1])
     served = tf.saved_model.load(version)
     found = served.signatures["serving_default"](input=tf.constant([example.SerializeToString()]))

@@ -65,7 +65,7 @@ def test_workers_that_do_not_share_the_output_dir_are_refused_at_the_start(job):
 
 
 def test_unlike_hosts_compute_in_the_precision_that_both_have(job):
-    assert RunFolder(job[0] / "mixed").read_record().hardware["precision"] == "float32"
+    assert RunFolder(job[0] / "mixed").read_config().hardware["precision"] == "float32"
 
 
 def test_models_that_would_exchange_differently_are_refused_rather_than_left_waiting(job):

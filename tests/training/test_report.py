@@ -2,13 +2,16 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from html.parser import HTMLParser
 
 import pytest
 
 import tfmgpu
 from tfmgpu.cli import main
+from tfmgpu.tasks.text.reporter import TextReporter
 from tfmgpu.training.folder import RunFolder
+from tfmgpu.training.reporter import reporter_for
 
 HOSTILE = '<script>document.title="ran"</script><img src=x> $\\frac{$ &amp; 犬'
 
@@ -28,8 +31,12 @@ class Page(HTMLParser):
 
 
 @pytest.fixture
-def hostile(translator, tmp_path):
-    """A run in which every text that comes from the user is markup."""
+def hostile(translator, tmp_path, monkeypatch):
+    """A run with the sections of every task, in which each text from the user is markup."""
+    parts = [reporter_for(kind).sections for kind in ("text", "series", "images")]
+    monkeypatch.setattr(
+        TextReporter, "sections", lambda _, samples: [s for part in parts for s in part(samples)]
+    )
     run = shutil.copytree(translator, tmp_path / "_<b>$x^$")
     RunFolder(run).write_samples(
         200,
@@ -103,3 +110,15 @@ def test_a_large_confusion_matrix_gives_way_to_the_commonest_mistakes(hostile):
     texts = list(filter(None, Page(tfmgpu.report(hostile).read_text()).texts))
     start = texts.index("True class")
     assert texts[start + 3 : start + 7] == ["class 3", "class 7", "2", "Devices and memory"]
+
+
+def test_the_command_imports_neither_tensorflow_nor_keras(stored):
+    script = (
+        "import sys, tfmgpu.cli\n"
+        "assert not any(tfmgpu.cli.main(['report', run]) for run in sys.argv[1:])\n"
+        "assert not {'tensorflow', 'keras'} & sys.modules.keys()"
+    )
+    titles = {"text": "Translations", "series": "The forecast against", "images": "Confusion"}
+    subprocess.run([sys.executable, "-c", script, *(stored / kind for kind in titles)], check=True)
+    for kind, title in titles.items():
+        assert f"<h2>{title}" in (stored / kind / "report.html").read_text()

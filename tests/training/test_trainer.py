@@ -116,7 +116,7 @@ def test_the_best_weights_outlive_worse_ones_and_a_loss_that_is_not_finite(first
 
 def test_a_complete_run_is_left_alone(first, again, caplog):
     assert tfmgpu.train(**again | {"train_steps": 1}).metrics == first[1].metrics
-    assert RunFolder(again["output_dir"]).read_record().train_steps == 30
+    assert RunFolder(again["output_dir"]).read_config().train_steps == 30
     assert "higher --train_steps" in caplog.text
     assert "128 tokens per device, 256 in all" in caplog.text
 
@@ -220,7 +220,7 @@ def plan_of(**flags):
 def test_epochs_count_what_was_done_at_another_batch_size(first, again):
     done = lines(first[1], "train")[-1]["epoch"]
     plan = plan_of(**again | {"train_steps": None, "epochs": done + 2, "cpu_devices": 1})
-    assert plan.record.train_steps == 30 + math.ceil(2 * plan.record.steps_per_epoch)
+    assert plan.config.train_steps == 30 + math.ceil(2 * plan.config.steps_per_epoch)
 
 
 def test_generated_data_needs_no_corpus_and_gets_a_set_that_suits_it(first, caplog):
@@ -229,8 +229,8 @@ def test_generated_data_needs_no_corpus_and_gets_a_set_that_suits_it(first, capl
         problem="translate", data_dir=data_dir, hparams="hidden_size=100", recompute=False
     )
     assert "chose --hparams_set=transformer_tiny" in caplog.text
-    assert (plan.hparams.hidden_size, plan.record.strategy) == (100, "mirrored")
-    assert plan.record.train_steps > plan.hparams.learning_rate_warmup_steps
+    assert (plan.hparams.hidden_size, plan.config.strategy) == (100, "mirrored")
+    assert plan.config.train_steps > plan.hparams.learning_rate_warmup_steps
 
 
 @pytest.mark.slow

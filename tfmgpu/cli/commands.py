@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from tfmgpu import registry
-from tfmgpu.cli import kinds, text
+from tfmgpu.cli import text
 from tfmgpu.cli.output import Output
 from tfmgpu.cli.run_options import EvaluateOptions, PredictOptions
 from tfmgpu.log import log
@@ -82,29 +82,36 @@ def datagen(
 ) -> None:
     """Prepare a problem's data, without training."""
     output.start_tensorflow()
+    from tfmgpu.cli.task_commands import commands_for
     from tfmgpu.training.trainer import generate_data
 
     summary = generate_data(options or DataOptions())
-    output.show(summary, kinds.of(summary["kind"]).data)
+    output.show(summary, commands_for(summary["kind"]).describe_data)
 
 
 @app.command(alias="predict")
 def decode(*, options: Annotated[PredictOptions, _FLAT], output: _Output = _PLAIN) -> None:
     """Translate, forecast or classify with a trained run. `predict` is the same command."""
     output.start_tensorflow()
-    kinds.of(options.kind()).predict(options, output)
+    from tfmgpu.cli.task_commands import commands_for
+
+    commands = commands_for(options.kind())
+    commands.check(options)
+    commands.predict(options, output)
 
 
 @app.command
 def evaluate(*, options: Annotated[EvaluateOptions, _FLAT], output: _Output = _PLAIN) -> None:
     """Score a trained run."""
     output.start_tensorflow()
+    from tfmgpu.cli.task_commands import commands_for
     from tfmgpu.training.progress import ticking
 
-    kind = kinds.of(options.kind())
+    commands = commands_for(options.kind())
+    commands.check(options)
     with ticking(lambda elapsed: log.info(f"Evaluating for {elapsed}.")):
-        scores = kind.evaluate(options)
-    output.show(scores, kind.scores)
+        scores = commands.evaluate(options)
+    output.show(scores, commands.describe_scores)
 
 
 @app.command
@@ -167,6 +174,7 @@ def report(
     *runs: str,
     output_dir: list[str] | None = None,
     to_file: str | None = None,
+    usr_dir: str | None = None,
     output: _Output = _PLAIN,
 ) -> None:
     """Write one HTML page on a run, or comparing several.
@@ -175,11 +183,13 @@ def report(
         runs: The runs' folders.
         output_dir: The same, as a flag.
         to_file: Where the page goes. The default is report.html in the first run.
+        usr_dir: The folder of your own code, for a run of your own task.
     """
-    output.start_tensorflow(gpus=False)
+    if usr_dir is not None:  # The user's code is likely to import TensorFlow.
+        output.start_tensorflow(gpus=False)
     from tfmgpu.training.report import report as write_report
 
-    page = write_report(*(output_dir or ()), *runs, to_file=to_file)
+    page = write_report(*(output_dir or ()), *runs, to_file=to_file, usr_dir=usr_dir)
     output.show({"report": str(page)}, lambda _: [f"Wrote {page}."])
 
 

@@ -1,12 +1,15 @@
 """The flags of the commands that open a trained run."""
 
-import contextlib
-import os
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
+from tfmgpu import registry
 from tfmgpu.errors import Error
 from tfmgpu.training.options import DeviceOptions, ReadingOptions
+from tfmgpu.training.run_files import RunFiles
+
+if TYPE_CHECKING:
+    from tfmgpu.training.run import Run
 
 
 @dataclass(kw_only=True)
@@ -26,9 +29,15 @@ class RunOptions(DeviceOptions, ReadingOptions):
 
     def kind(self) -> str:
         """Return the kind of the run's problem."""
-        from tfmgpu.training.folder import RunFolder
-
-        return RunFolder(self.output_dir).read_record().kind
+        run = RunFiles(self.output_dir)
+        try:
+            return run.read_config().kind
+        except registry.RegistryError:
+            if self.usr_dir is None:
+                raise
+        # Only if need be, as the user's code may start TensorFlow before the devices are chosen.
+        registry.import_usr_dir(self.usr_dir)
+        return run.read_config().kind
 
     def allow_only(self, *usable: str) -> None:
         """Refuse the flags that other kinds of run take, rather than ignore them."""
@@ -36,12 +45,10 @@ class RunOptions(DeviceOptions, ReadingOptions):
             if getattr(self, flag, None) is not None and flag not in usable:
                 raise Error(f"--{flag} means nothing to a run on {self.kind()}. Leave it out.")
 
-    def open(self) -> Any:
+    def open(self) -> "Run":
         from tfmgpu.devices import configure_from_flags
-        from tfmgpu.training.runs import load
+        from tfmgpu.training.loading import load
 
-        if self.kind() == "text":
-            _limit_search_threads(self.cpu_devices or 1)
         return load(
             self.output_dir,
             self.checkpoint,
@@ -70,16 +77,3 @@ class PredictOptions(RunOptions):
     """Where the answers go. The default is standard output."""
     plot: str | None = None
     """For a forecast: where its picture goes."""
-
-
-def _limit_search_threads(cpu_devices: int) -> None:
-    """Without a GPU, have one inter-op thread for each batch that is searched at once.
-
-    By default there is one for each core, and each keeps about 300 MB of oneDNN's code. An
-    operation still spreads its own work over all cores.
-    """
-    import tensorflow as tf
-
-    if not (tf.config.list_physical_devices("GPU") or "TF_NUM_INTEROP_THREADS" in os.environ):
-        with contextlib.suppress(RuntimeError):  # TensorFlow has started already.
-            tf.config.threading.set_inter_op_parallelism_threads(max(cpu_devices, 2))

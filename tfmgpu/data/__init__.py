@@ -12,20 +12,21 @@ if TYPE_CHECKING:
     from tfmgpu.data.problem import Problem
     from tfmgpu.data.series.problem import SeriesSpec, TimeSeriesProblem
     from tfmgpu.data.series.reader import read_series
-    from tfmgpu.data.text.listed import NumberVocabulary
+    from tfmgpu.data.text.fixed_vocabularies import NumberVocabulary
+    from tfmgpu.data.text.load_vocabulary import load_vocabulary
     from tfmgpu.data.text.parallel import read_parallel
     from tfmgpu.data.text.problem import Text2TextProblem, TextSpec
     from tfmgpu.data.text.translate import TranslateProblem
-    from tfmgpu.data.text.vocabulary import EOS_ID, PAD_ID, Vocabulary, load_vocabulary
+    from tfmgpu.data.text.vocabulary import EOS_ID, PAD_ID, Vocabulary
     from tfmgpu.data.tfds import TfdsProblem
 
 _HOMES = {
     "Problem": "problem",
     "EOS_ID": "text.vocabulary",
-    "NumberVocabulary": "text.listed",
+    "NumberVocabulary": "text.fixed_vocabularies",
     "PAD_ID": "text.vocabulary",
     "Vocabulary": "text.vocabulary",
-    "load_vocabulary": "text.vocabulary",
+    "load_vocabulary": "text.load_vocabulary",
     "read_parallel": "text.parallel",
     "Text2TextProblem": "text.problem",
     "TextSpec": "text.problem",

@@ -24,11 +24,11 @@ MAX_SHARDS = 10_000
 
 
 class Problem:
-    """A task with its data. Subclass one of its kinds, such as `Text2TextProblem`.
+    """A dataset to train on. Subclass one of its kinds, such as `Text2TextProblem`.
 
     Attributes:
         name: The registered name, or else the class's name in snake case.
-        kind: "text", "series" or "images". It decides the loss, and what a run can do.
+        kind: The name of its `Task`: "text", "series", "images", or one that you register.
         default_model: The model that is trained when none is named.
         data_options: The data flags that `configure` takes.
         options: The data flags that were given.
@@ -149,14 +149,14 @@ class Problem:
         """Return a batch's totals, such as "examples", as int64 scalars."""
         raise self._missing("count")
 
-    def _sampled(self, size: int) -> Self:
+    def with_dev_sample(self, size: int) -> Self:
         """Return this problem with a fixed sample of `size` examples as its dev and test splits."""
         view = copy.copy(self)
         view._sample_size = size
         return view
 
     @contextlib.contextmanager
-    def _using_data(self, data_dir: PathLike, data_id: str) -> Iterator[Callable[[], None]]:
+    def using_data(self, data_dir: PathLike, data_id: str) -> Iterator[Callable[[], None]]:
         """Check the data, and keep other jobs from replacing it. Yields the check, to repeat."""
         folder = self._folder(data_dir)
         if not folder.exists():  # A subclass that stores its data in a way of its own.

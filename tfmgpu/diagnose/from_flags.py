@@ -9,7 +9,6 @@ from tfmgpu.diagnose.diagnosis import Diagnosis
 from tfmgpu.diagnose.examination import examine
 from tfmgpu.diagnose.verification import Verification, verify
 from tfmgpu.errors import Error, require_int
-from tfmgpu.models.objectives import objective_for
 from tfmgpu.training.options import TrainOptions
 from tfmgpu.training.planning import trial_plan
 from tfmgpu.training.strategies import fitted_frequency, periodic_defaults
@@ -22,10 +21,10 @@ def verify_training(options: TrainOptions, steps: int) -> Verification:
         raise Error("verify runs in one process. Start it outside the cluster job.")
     with trial_plan(options) as plan:
         # `verify` can switch off Keras's own random layers, but not a model's own dropout.
-        values = plan.record.hparams
+        values = plan.config.hparams
         rates = [name for name in values if "dropout" in name and isinstance(values[name], float)]
         plan = plan.changed(None, precision="float32", **dict.fromkeys(rates, 0.0))
-        keras.utils.set_random_seed(plan.record.random_seed)
+        keras.utils.set_random_seed(plan.config.random_seed)
         strategy = plan.make_strategy()
         return verify(plan.build_model, plan.batches(), steps=steps, strategy=strategy)
 
@@ -34,9 +33,10 @@ def examine_training(options: TrainOptions) -> Diagnosis:
     """Time the model, data and devices that `train` would use. Nothing is saved."""
     given = options.chosen_strategy()[1]
     with trial_plan(options) as plan, plan.advice_on_weights():
-        record, unit = plan.record, objective_for(plan.record.kind).unit
-        is_split, is_periodic = record.strategy == "layer_split", record.strategy == "periodic"
-        periodic = record.strategy_options if is_periodic else periodic_defaults()
+        config, unit = plan.config, plan.unit
+        is_split, is_periodic = config.strategy == "layer_split", config.strategy == "periodic"
+        workers = plan.process_group.size
+        periodic = config.strategy_options if is_periodic else periodic_defaults(workers)
         diagnosis = examine(
             plan.build_model,
             plan.batches(),
@@ -44,7 +44,7 @@ def examine_training(options: TrainOptions) -> Diagnosis:
             shares=1 if is_split else len(plan.devices),
             count=lambda batch: int(plan.problem.count(batch)[unit]),
             split=plan.make_strategy() if is_split else None,
-            gradient_dtype=(given if is_periodic else record.strategy_options).get(
+            gradient_dtype=(given if is_periodic else config.strategy_options).get(
                 "gradient_dtype"
             ),
             periodic=periodic,
@@ -55,6 +55,6 @@ def examine_training(options: TrainOptions) -> Diagnosis:
     return dataclasses.replace(
         diagnosis,
         unit=unit,
-        strategy=record.strategy,
+        strategy=config.strategy,
         averaging_frequency=None if frequency == "auto" else frequency,
     )

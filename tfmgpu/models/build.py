@@ -14,7 +14,7 @@ from tfmgpu.distribute import MultiWorkerMirroredStrategy, StepHints
 from tfmgpu.errors import Error, require_int
 from tfmgpu.files import PathLike
 from tfmgpu.hparams import HParams
-from tfmgpu.models.objectives import Course, objective_for
+from tfmgpu.models.objective import TrainingLength, objective_for
 
 
 def build_model(
@@ -33,7 +33,7 @@ def build_model(
     """
     source = registry.problem(problem) if isinstance(problem, str) else problem
     objective = objective_for(source.kind)
-    settle_hparams(name, source.kind, hparams)
+    prepare_hparams(name, source.kind, hparams)
     model = make_model(name, source.kind, objective.spec(source, data_dir, hparams), hparams)
 
     replicas = tf.distribute.get_strategy().num_replicas_in_sync
@@ -41,13 +41,13 @@ def build_model(
     if train_steps is None:
         train_steps = objective.recipe(name, source, data_dir).steps(steps_per_epoch)
     require_int("train_steps", train_steps)
-    course = Course(
+    length = TrainingLength(
         train_steps, steps_per_epoch, hparams.global_batch_size or hparams.batch_size * replicas
     )
     if not model.compiled:
-        objective.announce(hparams, course)
+        objective.announce(hparams, length)
     compile_model(
-        model, source.kind, hparams, course, rows_per_pass(source, data_dir, hparams, replicas)
+        model, source.kind, hparams, length, rows_per_pass(source, data_dir, hparams, replicas)
     )
     return model
 
@@ -60,7 +60,7 @@ def rows_per_pass(
     return problem.rows_per_device(data_dir, hparams) if accumulates else None
 
 
-def settle_hparams(name: str, kind: str, hparams: HParams) -> None:
+def prepare_hparams(name: str, kind: str, hparams: HParams) -> None:
     """Complete `hparams` for the model `name` and refuse bad values. Needs no data or device."""
     require_kind(name, kind)
     objective_for(kind).complete_hparams(name, hparams)
@@ -108,7 +108,7 @@ def compile_model(
     model: keras.Model,
     kind: str,
     hparams: HParams,
-    course: Course,
+    length: TrainingLength,
     rows: int | None = None,
 ) -> None:
     """Give the model the optimizer and loss that `hparams` describe, unless it has its own."""
@@ -124,7 +124,7 @@ def compile_model(
         # Under a strategy the hint decides, and only for training, whose shapes are fixed.
         alone = not tf.distribute.has_strategy()
         model.compile(
-            objective.optimizer(hparams, course),
+            objective.optimizer(hparams, length),
             objective.loss(hparams),
             weighted_metrics=objective.metrics(),
             jit_compile="auto" if whole_step is None else whole_step and alone,

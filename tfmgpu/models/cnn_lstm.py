@@ -15,7 +15,6 @@ from tfmgpu.data import SeriesSpec
 from tfmgpu.errors import Error
 from tfmgpu.hparams import HParams
 from tfmgpu.models import common_hparams
-from tfmgpu.models.objectives.series import basic_series
 from tfmgpu.models.spec_model import SpecModel
 
 _HPARAMS: common_hparams.Table = {
@@ -36,7 +35,7 @@ _LEAST_VARIANCE = 1e-8
 @registry.register_hparams
 def cnn_lstm() -> HParams:
     """2 convolutions and an LSTM of width 32, beside a linear path."""
-    return common_hparams.declare(basic_series(), _HPARAMS).parse(
+    return common_hparams.declare(common_hparams.basic_series(), _HPARAMS).parse(
         "learning_rate_schedule=constant*linear_warmup*rsqrt_normalized_decay,"
         "learning_rate_constant=0.003,learning_rate_warmup_steps=100"
     )

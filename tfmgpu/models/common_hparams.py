@@ -18,6 +18,11 @@ TEXT: Table = {
     "max_length": (256, "Training drops pairs with more tokens on a side; 0 is batch_size."),
     "label_smoothing": (0.1, "Probability that the target spreads over the wrong tokens."),
 }
+SERIES: Table = {
+    "batch_size": (32, "Windows a device takes at a time."),
+    # 16 bits keep two or three digits of a price, and a day's change is in the next.
+    "precision": ("float32", "float32, auto, bfloat16 or float16. Weights stay float32."),
+}
 _COMMON: Table = {
     "batch_size": (32, "Examples a device takes at a time."),
     "global_batch_size": (0, "Examples a step, whatever the devices; 0 is batch_size x devices."),
@@ -58,7 +63,7 @@ class Recipe(NamedTuple):
         """Return the step to stop at."""
         return max(self.min_steps, 100 * math.ceil(self.epochs * steps_per_epoch / 100))
 
-    def cadence(self, steps_per_epoch: float) -> dict[str, int]:
+    def intervals(self, steps_per_epoch: float) -> dict[str, int]:
         """Return the flags --patience and --eval_every, where the recipe has a wish."""
         steps = math.ceil((self.epochs_per_evaluation or 0) * steps_per_epoch)
         wishes = {"patience": self.patience, "eval_every": steps}
@@ -85,6 +90,12 @@ def add_common(hparams: HParams) -> HParams:
 def basic() -> HParams:
     """What every model of text trains with; a start for your own sets."""
     return add_common(declare(HParams(), TEXT))
+
+
+@registry.register_hparams
+def basic_series() -> HParams:
+    """What every model of a series trains with; a start for your own sets."""
+    return add_common(declare(HParams(), SERIES))
 
 
 def check_common(hparams: HParams) -> None:

@@ -16,6 +16,13 @@ def _highest(logits: tf.Tensor) -> tf.Tensor:
 
 
 @fused
+def _count_as_high(logits: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+    """Count the logits that reach the target's. 16 bits suffice to tell one from several."""
+    own = tf.gather(logits, ids, batch_dims=1)
+    return tf.reduce_sum(tf.cast(logits >= own[:, None], logits.dtype), -1)
+
+
+@fused
 def _log_normaliser(logits: tf.Tensor, highest: tf.Tensor) -> tf.Tensor:
     top = tf.cast(highest, tf.float32)
     return top + tf.math.log(tf.reduce_sum(tf.exp(tf.cast(logits, tf.float32) - top[:, None]), -1))
@@ -87,13 +94,13 @@ class TokenLoss(keras.losses.Loss):
 
 @keras.saving.register_keras_serializable("tfmgpu")
 class TokenAccuracy(keras.metrics.Mean):
-    """The share of tokens that no other id outscores, which is cheaper than an argmax."""
+    """The share of tokens that outscore every other id. A tie is a miss."""
 
     def __init__(self, name: str = "accuracy", dtype: Any = None) -> None:
         super().__init__(name=name, dtype=dtype)
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         logits = tf.reshape(y_pred, [-1, y_pred.shape[-1]])
-        own = tf.gather(logits, tf.reshape(tf.cast(y_true, tf.int32), [-1]), batch_dims=1)
-        hits = tf.cast(own >= _highest(logits), self.dtype)
+        ids = tf.reshape(tf.cast(y_true, tf.int32), [-1])
+        hits = tf.cast(_count_as_high(logits, ids) == 1, self.dtype)
         super().update_state(tf.reshape(hits, tf.shape(y_true)), sample_weight)

@@ -27,7 +27,7 @@ class T2THParams(HParams):
     @classmethod
     def of(cls, ours: HParams) -> Self:
         """Return a copy in which tensor2tensor's other names can be read and set."""
-        hparams, is_transformer = HParams._copy_of(ours), "filter_size" in ours
+        hparams, is_transformer = HParams.copy_of(ours), "filter_size" in ours
         absent = absent_hparams.COMMON | (absent_hparams.TRANSFORMER if is_transformer else {})
         absent |= absent_hparams.LSTM if "bidirectional_encoder" in ours else {}
         defaults = {name: setting.default for name, setting in absent.items()} | _MOMENTUM
@@ -40,7 +40,7 @@ class T2THParams(HParams):
             defaults["learning_rate_constant"] = 1.0
         for name, default in defaults.items():
             hparams.add_optional(name, default)
-        return cls._copy_of(t2t_schedule.add_optional_hparams(hparams))
+        return cls.copy_of(t2t_schedule.add_optional_hparams(hparams))
 
     def add_hparam(self, name: str, value: Any, description: str = "") -> None:
         if self._is_absent(name):

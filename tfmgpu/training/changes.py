@@ -6,14 +6,14 @@ from typing import Any
 from tfmgpu.errors import Error
 from tfmgpu.hparams import HParams
 from tfmgpu.log import log
-from tfmgpu.models.objectives import objective_for
-from tfmgpu.training.folder import Record
+from tfmgpu.models.objective import objective_for
+from tfmgpu.training.config import RunConfig
 
 # With other values of these, a run's weights, optimizer and losses still mean the same.
 _ADJUSTABLE = ("batch_size", "global_batch_size", "precision", "clip_grad_norm")
 
 
-def check_resume(earlier: Record, names: dict[str, Any], hparams: HParams) -> None:
+def check_resume(earlier: RunConfig, names: dict[str, Any], hparams: HParams) -> None:
     """Refuse what would spoil a run, and mention what would not."""
     allowed, refused = _differences(earlier, names, hparams, _is_adjustable)
     if refused:
@@ -25,7 +25,7 @@ def check_resume(earlier: Record, names: dict[str, Any], hparams: HParams) -> No
         log.warning("The run goes on with changes: %s.", allowed)
 
 
-def check_fine_tuning(parent: Record, model: str, hparams: HParams) -> None:
+def check_fine_tuning(parent: RunConfig, model: str, hparams: HParams) -> None:
     """Refuse another architecture. Keras would load what weights fit, and drop the rest."""
     common = objective_for(parent.kind).add_common(HParams())
 
@@ -46,10 +46,10 @@ def _is_adjustable(name: str) -> bool:
 
 
 def _differences(
-    record: Record, names: dict[str, Any], hparams: HParams, is_allowed: Callable[[str], bool]
+    config: RunConfig, names: dict[str, Any], hparams: HParams, is_allowed: Callable[[str], bool]
 ) -> tuple[str, str]:
     """Return the allowed and the other differences, in words."""
-    before = {name: getattr(record, name) for name in names} | record.hparams
+    before = {name: getattr(config, name) for name in names} | config.hparams
     after = names | hparams.values()
     found: dict[bool, list[str]] = {True: [], False: []}
     for name in before | after:

@@ -13,20 +13,20 @@ import tensorflow as tf
 
 from tfmgpu.data import Problem
 from tfmgpu.devices import memory
-from tfmgpu.distribute import join_cluster
 from tfmgpu.errors import Error
 from tfmgpu.files import make_folder, named_in_utf8
 from tfmgpu.log import log
-from tfmgpu.models.objectives import objective_for
 from tfmgpu.training.checkpoints import Checkpoint, Position
+from tfmgpu.training.feed import counted_batches
 from tfmgpu.training.folder import RunFolder
 from tfmgpu.training.metrics import MetricsLog
-from tfmgpu.training.options import KEEP_CHECKPOINTS, Cadence
+from tfmgpu.training.options import KEEP_CHECKPOINTS, Intervals
 from tfmgpu.training.plan import Plan
+from tfmgpu.training.plugin import TrainerPlugin
+from tfmgpu.training.profiler import StepProfiler
 from tfmgpu.training.progress import ProgressDisplay, describe_dev
-from tfmgpu.training.runs import Run
+from tfmgpu.training.reporter import reporter_for
 from tfmgpu.training.signals import deferred_signals
-from tfmgpu.training.watch import Watch
 
 
 class Loop:
@@ -38,21 +38,27 @@ class Loop:
 
     def __init__(
         self,
-        trained: Run,
+        plugin: TrainerPlugin,
         plan: Plan,
         folder: RunFolder,
         position: Position,
         callbacks: Sequence[keras.callbacks.Callback],
     ) -> None:
-        self.trained, self.model, self.plan, self.folder = trained, trained.model, plan, folder
-        self.team = join_cluster()
-        self.unit = objective_for(plan.record.kind).unit
-        self.position, self.last_step = position, plan.record.train_steps
-        cadence = Cadence(**plan.record.cadence)
-        self.log_every, self.patience = cadence.log_every or 100, cadence.patience
-        self.keep_checkpoints = cadence.keep_checkpoints or KEEP_CHECKPOINTS
-        self.eval_every = cadence.eval_every or min(max(round(self.last_step // 10, -2), 100), 2000)
-        self.save_every = cadence.save_every or self.eval_every
+        self.plugin = plugin
+        self.model = plugin.run.model
+        self.plan = plan
+        self.folder = folder
+        self.process_group = plan.process_group
+        self.reporter = reporter_for(plan.config.kind)
+        self.position = position
+        self.last_step = plan.config.train_steps
+        intervals = Intervals(**plan.config.cadence)
+        self.log_every = intervals.log_every or 100
+        a_tenth = min(max(round(self.last_step // 10, -2), 100), 2000)
+        self.eval_every = intervals.eval_every or a_tenth
+        self.save_every = intervals.save_every or self.eval_every
+        self.keep_checkpoints = intervals.keep_checkpoints or KEEP_CHECKPOINTS
+        self.patience = intervals.patience
         self.callbacks = keras.callbacks.CallbackList(
             list(callbacks),
             model=self.model,
@@ -80,29 +86,22 @@ class Loop:
                 log.info(f"Nothing to do at step {position.step:,}: {reason}.")
                 return
             # A worker that died at once could cut off another, still fetching its last message.
-            self.signals = stack.enter_context(deferred_signals(self.team._leave))
+            self.signals = stack.enter_context(deferred_signals(self.process_group._leave))
             self.display = stack.enter_context(
-                ProgressDisplay(position.step, self.last_step, self.unit)
+                ProgressDisplay(position.step, self.last_step, self.reporter.unit)
             )
-            batches, self.next_counts = _counted(batches, self.plan.problem)
-            self.watch = Watch(
-                iter(self._feed(batches)),
-                self.model,
-                events / "train" if profile and self.team.is_chief else None,
+            self.batches = counted_batches(
+                batches, self.plan.problem, self.model.distribute_strategy, self.process_group
             )
-            stack.callback(self.watch.close)
+            profile_dir = events / "train" if profile and self.process_group.is_chief else None
+            self.profiler = StepProfiler(self.model, self.process_group, profile_dir)
+            stack.callback(self.profiler.close)
             try:
                 self._train()
             except KeyboardInterrupt:
                 kept = _what_is_kept(self.folder.checkpoints.steps())
                 log.warning(f"Stopped at step {position.step:,} without saving. {kept}")
                 raise
-
-    def _feed(self, batches: tf.data.Dataset) -> Any:
-        strategy = self.model.distribute_strategy
-        if self.team.size > 1:
-            return strategy.distribute_own_rows(batches)
-        return strategy._feed(batches, prefetched=True)
 
     def _train(self) -> None:
         position = self.position
@@ -123,7 +122,7 @@ class Loop:
             if step % self.save_every == 0 or step == position.best_step or reason or interruption:
                 self._save()
             if interruption:
-                self.team.gather(None)  # Nobody leaves before the chief has saved.
+                self.process_group.gather(None)  # Nobody leaves before the chief has saved.
                 log.warning(f"Interrupted. Saved step {step:,}; the same command goes on from it.")
                 self.signals.append(interruption)  # Another worker may have got it.
                 return
@@ -133,35 +132,44 @@ class Loop:
                 return
 
     def _steps(self) -> None:
-        """Take a step; or in a cluster, all that need no word from the other workers."""
+        """Take a step; or in a cluster, all that need no communication between workers."""
         position, started = self.position, time.monotonic()
         counts: collections.Counter[str] = collections.Counter()
         while True:
             batch = position.step % self.eval_every
             self.callbacks.on_train_batch_begin(batch)
-            self.logs = self.watch.step()
+            counts.update(self._step())
             self.steps_in_logs += 1
             position.step += 1
-            position.epoch += 1 / self.plan.record.steps_per_epoch
-            counts.update({name: int(count) for name, count in self.next_counts().items()})
+            position.epoch += 1 / self.plan.config.steps_per_epoch
             self.callbacks.on_train_batch_end(batch, self.logs)
             if self._must_meet():
                 break
-        reports = self.team.gather([float(self.logs["loss"]), counts])
+        reports = self.process_group.gather([float(self.logs["loss"]), counts])
         loss = sum(own_loss for own_loss, _ in reports) / len(reports)
         if not math.isfinite(loss):
             raise self._diverged(f"The loss is {loss}")
         done = {name: sum(own[name] for _, own in reports) for name in counts}
         position.totals = {name: position.totals.get(name, 0) + n for name, n in done.items()}
-        self.display.count(position.step, done[self.unit], time.monotonic() - started)
+        self.display.count(position.step, done[self.reporter.unit], time.monotonic() - started)
         if self.display.due(position.step):
             self.display.show(position.step, loss)
+
+    def _step(self) -> dict[str, int]:
+        """Train on the next batch, and return its counts."""
+        with self.profiler.step():
+            with self.profiler.waiting_for_input():
+                batch, counts = next(self.batches)
+            # One batch at a time, whatever the model's `steps_per_execution`.
+            self.logs = self.model.train_function(iter([batch]))
+            float(self.logs["loss"])  # Waits for the devices.
+        return {name: int(count) for name, count in counts.items()}
 
     def _must_meet(self) -> bool:
         # Between two averagings, meeting would make the faster worker wait at every step.
         step, periods = self.position.step, (self.log_every, self.eval_every, self.save_every)
         return (
-            self.team.size == 1
+            self.process_group.size == 1
             or not self.model.distribute_strategy.is_between_averagings(self.model)
             or step >= self.last_step
             or any(step % period == 0 for period in periods)
@@ -181,7 +189,9 @@ class Loop:
             reason = reason or "--max_time has passed; the same command goes on"
         if self.model.stop_training:
             reason = reason or "a callback asked to stop"
-        reasons, signals = zip(*self.team.gather([reason, sum(self.signals[:1])]), strict=True)
+        reasons, signals = zip(
+            *self.process_group.gather([reason, sum(self.signals[:1])]), strict=True
+        )
         return next(filter(None, reasons), None), next(filter(None, signals), None)
 
     def _collect_logs(self) -> None:
@@ -211,7 +221,7 @@ class Loop:
             epoch=round(position.epoch, 6),
             learning_rate=float(self.model.optimizer.learning_rate),
             gradient_norm=norm if math.isfinite(norm) else None,
-            devices=len(self.plan.devices) * self.team.size,
+            devices=len(self.plan.devices) * self.process_group.size,
             **position.totals,
             **{memory.peak_key(device): size for device, size in self._peaks().items()},
         )
@@ -221,18 +231,19 @@ class Loop:
         self._collect_logs()
         plan.check_data()
         if plan.problem.has_split("eval", plan.data_dir):
-            dev = self.team.gather(self._shown(self.trained._dev_scores))[0]
+            dev = self.process_group.gather(self._shown(self.plugin.dev_scores))[0]
             self.model.reset_metrics()
             if not math.isfinite(dev["loss"]):
                 raise self._diverged(f"The dev loss is {dev['loss']}")
-            position.evaluations_since_best += 1
+            if position.step % self.eval_every == 0:  # Not the extra one where training stops.
+                position.evaluations_since_best += 1
             if position.best_loss is None or dev["loss"] < position.best_loss:
                 position.best_step, position.best_loss = position.step, dev["loss"]
                 position.evaluations_since_best = 0
-                self.samples = self._shown(self.trained._dev_samples)
+                self.samples = self._shown(self.plugin.dev_samples)
             self._write("dev", **dev)
             log.info(
-                f"step {position.step:,}  {describe_dev(dev)}"
+                f"step {position.step:,}  {describe_dev(dev, self.reporter.score)}"
                 + ("  (best loss so far)" if position.best_step == position.step else "")
             )
         if peaks := self._peaks():
@@ -245,9 +256,9 @@ class Loop:
 
     def _shown(self, work: Callable[[Problem, Path], dict[str, Any]]) -> dict[str, Any]:
         """Do a part of an evaluation, with signs of progress if it is slow."""
-        before = self.trained._batches_scored
+        before = self.plugin.run.batches_scored
         with self.display.evaluating(
-            self.position.step, lambda: self.trained._batches_scored - before
+            self.position.step, lambda: self.plugin.run.batches_scored - before
         ):
             return work(self.plan.problem, self.plan.data_dir)
 
@@ -259,13 +270,13 @@ class Loop:
         checkpoint = Checkpoint.of(self.model, position)
         if not checkpoint.is_finite():
             raise self._diverged("The weights are not finite")
-        if not self.team.is_chief:
+        if not self.process_group.is_chief:
             return
         if position.best_step == position.step:
             self.folder.write_samples(position.step, self.samples)
         self.folder.checkpoints.write(checkpoint)
         if position.best_step in (None, position.step):
-            self.folder.publish(checkpoint, self.plan.record)
+            self.folder.publish(checkpoint, self.plan.config)
         self.folder.checkpoints.prune(self.keep_checkpoints, position)
 
     def _peaks(self) -> dict[str, int]:
@@ -276,8 +287,10 @@ class Loop:
         self.metrics.write({"split": split, "step": self.position.step, "wall_s": wall_s, **values})
 
     def _diverged(self, what: str) -> Error:
-        kept = _what_is_kept(self.team.gather(self.folder.checkpoints.steps())[0])
-        rate = "learning_rate" + "_constant" * ("learning_rate_constant" in self.plan.hparams)
+        kept = _what_is_kept(self.process_group.gather(self.folder.checkpoints.steps())[0])
+        rate = "learning_rate_constant"
+        if rate not in self.plan.hparams:
+            rate = "learning_rate"
         return Error(
             f"{what} at step {self.position.step}, so training has stopped. {kept} Try again "
             f"with a lower {rate}, or with clip_grad_norm=1, in --hparams."
@@ -286,19 +299,3 @@ class Loop:
 
 def _what_is_kept(steps: Sequence[int]) -> str:
     return f"The checkpoint of step {steps[-1]:,} is kept." if steps else "Nothing was saved."
-
-
-def _counted(
-    batches: tf.data.Dataset, problem: Problem
-) -> tuple[tf.data.Dataset, Callable[[], Any]]:
-    """Queue each batch's totals on its way to the devices, so that none need be fetched back."""
-    as_written = tf.autograph.experimental.do_not_convert  # Converting takes half a second.
-    names = list(batches.map(as_written(lambda *batch: problem.count(batch))).element_spec)
-    with tf.device("CPU:0"):
-        queue = tf.queue.FIFOQueue(-1, [tf.int64] * len(names), names=names)
-
-    def note(*batch: Any) -> Any:
-        queue.enqueue(problem.count(batch))
-        return batch
-
-    return batches.map(as_written(note)), queue.dequeue

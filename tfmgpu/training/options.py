@@ -118,7 +118,7 @@ class DataOptions(CorpusOptions):
 
 
 @dataclass(kw_only=True)
-class Cadence(Options):
+class Intervals(Options):
     """How often the loop does what. A run remembers these flags."""
 
     log_every: int | None = None
@@ -134,7 +134,7 @@ class Cadence(Options):
 
 
 @dataclass(kw_only=True)
-class TrainOptions(Cadence, DeviceOptions, DataOptions):
+class TrainOptions(Intervals, DeviceOptions, DataOptions):
     output_dir: str | None = None
     """The run's folder. Training resumes if it holds a run."""
     model: str | None = None
@@ -172,7 +172,7 @@ class TrainOptions(Cadence, DeviceOptions, DataOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("train_steps", "micro_batches", *self.given(Cadence)):
+        for name in ("train_steps", "micro_batches", *self.given(Intervals)):
             if getattr(self, name) is not None:
                 require_int(f"--{name}", getattr(self, name))
         if self.random_seed is not None:

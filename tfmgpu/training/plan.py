@@ -1,4 +1,4 @@
-"""Everything about one training, once it is settled."""
+"""Everything about one training, once it is decided."""
 
 import contextlib
 import dataclasses
@@ -12,13 +12,16 @@ import keras
 import tensorflow as tf
 
 from tfmgpu.data import Problem
-from tfmgpu.distribute import MemoryEstimate, batches, join_cluster, keras_internals, worker_rows
+from tfmgpu.distribute import MemoryEstimate, Team, batches, keras_internals, worker_rows
 from tfmgpu.distribute.split.estimate import estimate_for
+from tfmgpu.distribute.strategy import Strategy
 from tfmgpu.errors import Error
 from tfmgpu.hparams import HParams
 from tfmgpu.log import quietly
 from tfmgpu.models import build
-from tfmgpu.training.folder import Record
+from tfmgpu.training.config import RunConfig
+from tfmgpu.training.reporter import reporter_for
+from tfmgpu.training.run_model import new_model, training_length
 from tfmgpu.training.strategies import count_replicas, make_local_strategy, make_strategy
 
 
@@ -33,18 +36,24 @@ class Plan:
 
     problem: Problem
     data_dir: Path
-    record: Record
+    config: RunConfig
     devices: list[str]
+    process_group: Team
     check_data: Callable[[], None]
 
     @functools.cached_property
     def hparams(self) -> HParams:
-        return HParams(**self.record.hparams)
+        return HParams(**self.config.hparams)
 
     @property
     def replicas(self) -> int:
         """The copies of the model on all hosts, each of which takes `batch_size`."""
-        return count_replicas(self.record.strategy, self.devices)
+        return count_replicas(self.config.strategy, self.devices, self.process_group.size)
+
+    @property
+    def unit(self) -> str:
+        """What `batch_size` counts."""
+        return reporter_for(self.config.kind).unit
 
     @functools.cached_property
     def estimate(self) -> MemoryEstimate:
@@ -74,48 +83,51 @@ class Plan:
 
     def changed(self, strategy: str | None = None, **hparams: Any) -> "Plan":
         """Return the plan with another strategy or other hparams, and what follows from them."""
-        record = dataclasses.replace(
-            self.record,
-            strategy=strategy or self.record.strategy,
-            strategy_options={} if strategy else self.record.strategy_options,
-            hparams=self.record.hparams | hparams,
+        config = dataclasses.replace(
+            self.config,
+            strategy=strategy or self.config.strategy,
+            strategy_options={} if strategy else self.config.strategy_options,
+            hparams=self.config.hparams | hparams,
         )
-        plan = dataclasses.replace(self, record=record)
-        record.steps_per_epoch = self.problem.steps_per_epoch(
+        plan = dataclasses.replace(self, config=config)
+        config.steps_per_epoch = self.problem.steps_per_epoch(
             self.data_dir, plan.hparams, num_replicas=plan.replicas
         )
         at_once = plan.hparams.batch_size * plan.replicas
-        record.global_batch_size = plan.hparams.global_batch_size or at_once
+        config.global_batch_size = plan.hparams.global_batch_size or at_once
         return plan
 
-    def make_strategy(self) -> Any:
-        return make_strategy(self.record.strategy, self.devices, self.record.strategy_options)
+    def make_strategy(self) -> Strategy:
+        name, keywords = self.config.strategy, self.config.strategy_options
+        return make_strategy(name, self.devices, keywords, self.process_group)
 
-    def make_local_strategy(self) -> Any:
+    def make_local_strategy(self) -> Strategy:
         """Return the synchronous strategy for these devices, on this worker alone."""
-        if self.record.strategy == "layer_split":
+        if self.config.strategy == "layer_split":
             return self.make_strategy()
         return make_local_strategy("mirrored", self.devices, {})
 
     def build_model(self) -> keras.Model:
         """Return a new compiled model, in the current scope."""
-        model, record = self.record.make_model(), self.record
+        config = self.config
+        model = new_model(config)
         rows = build.rows_per_pass(self.problem, self.data_dir, self.hparams, self.replicas)
-        build.compile_model(model, record.kind, self.hparams, record.course(), rows)
+        build.compile_model(model, config.kind, self.hparams, training_length(config), rows)
         return model
 
     def batches(self, start_step: int = 0) -> tf.data.Dataset:
         """Return this worker's rows of the training batches."""
-        team, part = join_cluster(), {}
-        if team.size > 1:
-            part["share"] = lambda rows: worker_rows(rows, team.rank, team.size, len(self.devices))
+        rank, workers = self.process_group.rank, self.process_group.size
+        part = {}
+        if workers > 1:
+            part["share"] = lambda rows: worker_rows(rows, rank, workers, len(self.devices))
         return self.problem.dataset(
             "train",
             self.data_dir,
             self.hparams,
             num_replicas=self.replicas,
             start_step=start_step,
-            seed=self.record.random_seed,
+            seed=self.config.random_seed,
             **part,
         )
 

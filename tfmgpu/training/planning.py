@@ -1,4 +1,4 @@
-"""Settles what to train, from the flags, an earlier run in the folder, and the defaults.
+"""Decides what to train, from the flags, an earlier run in the folder, and the defaults.
 
 For each setting a flag comes first, then the run being resumed or started from, then the
 default of the problem or model.
@@ -20,19 +20,26 @@ import tensorflow as tf
 from tfmgpu import files, registry
 from tfmgpu.data import Problem
 from tfmgpu.devices import configure_from_flags
-from tfmgpu.distribute import join_cluster
+from tfmgpu.distribute import Team
 from tfmgpu.errors import Error
 from tfmgpu.hparams import HParams, warn_if_misspelt
 from tfmgpu.log import log
 from tfmgpu.models import build
 from tfmgpu.models.common_hparams import Recipe
-from tfmgpu.models.objectives import objective_for
-from tfmgpu.training import changes, fitting
+from tfmgpu.models.objective import objective_for
+from tfmgpu.training import autotune, changes
 from tfmgpu.training.checkpoints import Position
-from tfmgpu.training.folder import Record, RunFolder
-from tfmgpu.training.options import Cadence, CorpusOptions, DataOptions, DeviceOptions, TrainOptions
+from tfmgpu.training.config import RunConfig
+from tfmgpu.training.folder import RunFolder
+from tfmgpu.training.options import (
+    CorpusOptions,
+    DataOptions,
+    DeviceOptions,
+    Intervals,
+    TrainOptions,
+)
 from tfmgpu.training.plan import Plan
-from tfmgpu.training.runs import run_class
+from tfmgpu.training.plugin import plugin_class
 from tfmgpu.training.strategies import periodic_defaults
 from tfmgpu.training.workers import as_worker, on_all_workers_or_none
 from tfmgpu.version import __version__
@@ -40,10 +47,8 @@ from tfmgpu.version import __version__
 _AUTO_BATCH = re.compile(r"(?:^|(?<=,))\s*batch_size\s*=\s*auto\s*(?:,|$)")
 
 
-def choose_problem(options: DataOptions, earlier: Record | None = None) -> Problem:
-    """Return the configured problem, having imported the user's code."""
-    if options.usr_dir is not None:
-        registry.import_usr_dir(options.usr_dir)
+def choose_problem(options: DataOptions, earlier: RunConfig | None = None) -> Problem:
+    """Return the configured problem."""
     given = options.given(CorpusOptions)
     if earlier and options.problem in (None, earlier.problem):
         return earlier.make_problem(**given)
@@ -56,37 +61,40 @@ def make_plan(
     options: TrainOptions,
     folder: RunFolder,
     devices: list[str],
+    process_group: Team,
     job: contextlib.ExitStack,
     is_trial: bool = False,
 ) -> Plan:
-    """Check the flags, generate missing data and settle the rest. Leaves the record unwritten.
+    """Check the flags, generate missing data and decide the rest. Leaves run.json unwritten.
 
     The plan's data cannot be replaced until `job` is closed.
     """
-    earlier = folder.read_record() if folder.has_begun() else None
-    options, batch_is_free = _without_auto_batch(options, earlier)
-    with on_all_workers_or_none():
-        plan, recipe = _draft(options, folder, earlier, devices, job, is_trial)
+    with on_all_workers_or_none(process_group):
+        if options.usr_dir is not None:
+            registry.import_usr_dir(options.usr_dir)
+        earlier = folder.read_config() if folder.has_begun() else None
+        options, batch_is_free = _without_auto_batch(options, earlier)
+        plan, recipe = _draft(options, folder, earlier, devices, process_group, job, is_trial)
         done = folder.checkpoints.latest().position if earlier and options.epochs else Position()
-    join_cluster().agree(_shared_facts(plan, options, earlier))
+    process_group.agree(_shared_facts(plan, options, earlier))
 
     if not earlier and options.chosen_strategy()[0] in (None, "auto"):
-        plan = fitting.split_if_needed(plan, batch_is_free)
+        plan = autotune.split_if_needed(plan, batch_is_free)
     if batch_is_free:
-        plan = fitting.with_largest_batch(plan)
-    record = plan.record
-    cadence = earlier.cadence if earlier else recipe.cadence(record.steps_per_epoch)
-    record.cadence = cadence | options.given(Cadence)
-    record.train_steps = _choose_steps(options, done, earlier, recipe, record.steps_per_epoch)
+        plan = autotune.with_largest_batch(plan)
+    config = plan.config
+    intervals = earlier.cadence if earlier else recipe.intervals(config.steps_per_epoch)
+    config.cadence = intervals | options.given(Intervals)
+    config.train_steps = _choose_steps(options, done, earlier, recipe, config.steps_per_epoch)
     if is_trial:
         return plan
     if not (earlier or options.train_steps or options.epochs):
-        epochs = record.train_steps / record.steps_per_epoch
-        log.info(f"Chose --train_steps={record.train_steps}, which is {epochs:,.1f} epochs.")
-    if earlier and earlier.global_batch_size != record.global_batch_size:
+        epochs = config.train_steps / config.steps_per_epoch
+        log.info(f"Chose --train_steps={config.train_steps}, which is {epochs:,.1f} epochs.")
+    if earlier and earlier.global_batch_size != config.global_batch_size:
         log.warning(
             f"The global batch goes from {earlier.global_batch_size:,} to "
-            f"{record.global_batch_size:,}, so the run goes on from another place in the data. "
+            f"{config.global_batch_size:,}, so the run goes on from another place in the data. "
             f"global_batch_size={earlier.global_batch_size} in --hparams would keep it."
         )
     return plan
@@ -96,18 +104,19 @@ def make_plan(
 def trial_plan(options: TrainOptions) -> Iterator[Plan]:
     """Yield the plan that training would have, without starting a run."""
     devices = configure_from_flags(**options.given(DeviceOptions))
-    with as_worker(), files.explaining_os_errors(), contextlib.ExitStack() as job:
+    with as_worker() as process_group, files.explaining_os_errors(), contextlib.ExitStack() as job:
         scratch = job.enter_context(tempfile.TemporaryDirectory())
         folder = RunFolder(options.output_dir or scratch)
         folder = folder if folder.has_begun() else RunFolder(scratch)
-        yield make_plan(options, folder, devices, job, is_trial=True)
+        yield make_plan(options, folder, devices, process_group, job, is_trial=True)
 
 
 def _draft(
     options: TrainOptions,
     folder: RunFolder,
-    earlier: Record | None,
+    earlier: RunConfig | None,
     devices: list[str],
+    process_group: Team,
     job: contextlib.ExitStack,
     is_trial: bool,
 ) -> tuple[Plan, Recipe]:
@@ -116,7 +125,7 @@ def _draft(
     parent = RunFolder(options.init_from) if options.init_from and not earlier else None
     if earlier and _absolute(options.init_from) not in (None, earlier.init_from):
         log.warning("--init_from has no effect, as --output_dir holds a run, which is resumed.")
-    inherited = earlier or (parent.read_record() if parent else None)
+    inherited = earlier or (parent.read_config() if parent else None)
     objective = objective_for(problem.kind)
     if inherited and inherited.kind != problem.kind:
         flag = "--init_from" if parent else "--output_dir"
@@ -125,12 +134,12 @@ def _draft(
             f"{problem.kind}. Choose another {flag}."
         )
     if parent or (earlier and earlier.init_from):
-        run_class(problem.kind)._hand_down(parent or folder, problem)
+        plugin_class(problem.kind).hand_down(parent or folder, problem)
     model = _choose_model(options, problem, inherited)
     seed = _first(options.random_seed, earlier and earlier.random_seed, 0)
-    strategy, strategy_options = _choose_strategy(options, earlier)
+    strategy, strategy_options = _choose_strategy(options, earlier, process_group.size)
 
-    # Settled once before the data too, so that a mistake costs no wait.
+    # Chosen once before the data too, so that a mistake costs no wait.
     is_free = not (inherited or options.hparams_set or isinstance(options.hparams, HParams))
     guess = objective.first_guess(model) if is_free else None
     hparams_set, hparams = _choose_hparams(options, model, problem.kind, inherited, guess)
@@ -148,7 +157,7 @@ def _draft(
     if earlier or is_trial:  # Data that is there may be a run's.
         problem.keep_data()
     data = _ready_data(options, problem, data_dir, earlier)
-    check_data = job.enter_context(problem._using_data(data_dir, data["data_id"]))
+    check_data = job.enter_context(problem.using_data(data_dir, data["data_id"]))
     recipe = objective.recipe(model, problem, data_dir)
     if is_free and (recipe.hparams_set or recipe.overrides):
         hparams_set, hparams = _choose_hparams(options, model, problem.kind, None, recipe)
@@ -159,7 +168,7 @@ def _draft(
         )
 
     spec = dataclasses.asdict(objective.spec(problem, data_dir, hparams))
-    record = Record(
+    config = RunConfig(
         problem=problem.name,
         kind=problem.kind,
         problem_options=problem.options,
@@ -176,24 +185,26 @@ def _draft(
         usr_dir=_first(_absolute(options.usr_dir), inherited and inherited.usr_dir),
         versions={"tfmgpu": __version__, "tensorflow": tf.__version__, "keras": keras.__version__},
     )
-    return Plan(problem, data_dir, record, devices, check_data).changed(), recipe
+    return Plan(problem, data_dir, config, devices, process_group, check_data).changed(), recipe
 
 
-def _shared_facts(plan: Plan, options: TrainOptions, earlier: Record | None) -> dict[str, Any]:
+def _shared_facts(plan: Plan, options: TrainOptions, earlier: RunConfig | None) -> dict[str, Any]:
     """Return what the workers of a cluster must have in common."""
-    record = plan.record
+    config = plan.config
     settings = ("problem", "model", "random_seed", "strategy", "strategy_options")
     return {
-        "the data": record.data_id,
+        "the data": config.data_id,
         "whether --output_dir holds a run (the workers must share it)": bool(earlier),
-        **{name: getattr(record, name) for name in settings},
+        **{name: getattr(config, name) for name in settings},
         **{f"--{flag}": getattr(options, flag) for flag in ("train_steps", "epochs")},
-        **{f"--{flag}": value for flag, value in options.given(Cadence).items()},
-        **record.hparams,
+        **{f"--{flag}": value for flag, value in options.given(Intervals).items()},
+        **config.hparams,
     }
 
 
-def _without_auto_batch(options: TrainOptions, earlier: Record | None) -> tuple[TrainOptions, bool]:
+def _without_auto_batch(
+    options: TrainOptions, earlier: RunConfig | None
+) -> tuple[TrainOptions, bool]:
     """Take `batch_size=auto` out of the flags, and say whether a size is still to be found."""
     given: Any = options.hparams
     kept = {"batch_size": earlier.hparams["batch_size"]} if earlier else {}
@@ -214,7 +225,7 @@ def _absolute(path: str | None) -> str | None:
     return None if path is None else str(Path(path).expanduser().absolute())
 
 
-def _choose_model(options: TrainOptions, problem: Problem, inherited: Record | None) -> str:
+def _choose_model(options: TrainOptions, problem: Problem, inherited: RunConfig | None) -> str:
     if inherited and options.model in (None, inherited.model):
         inherited.require_registered("model")
     model = options.model or (inherited.model if inherited else problem.default_model)
@@ -228,7 +239,7 @@ def _choose_hparams(
     options: TrainOptions,
     model: str,
     kind: str,
-    inherited: Record | None,
+    inherited: RunConfig | None,
     recipe: Recipe | None = None,
 ) -> tuple[str | None, HParams]:
     name = options.hparams_set
@@ -242,7 +253,7 @@ def _choose_hparams(
     _add_common(hparams, kind).update(options.hparams)
     is_changed = options.hparams or options.hparams_set
     with files.quoting_source(inherited.hparams if inherited and not is_changed else None):
-        build.settle_hparams(model, kind, hparams)
+        build.prepare_hparams(model, kind, hparams)
     return name, hparams
 
 
@@ -263,7 +274,7 @@ def _default_set(model: str, kind: str) -> str:
 
 
 def _ready_data(
-    options: TrainOptions, problem: Problem, data_dir: Path, earlier: Record | None
+    options: TrainOptions, problem: Problem, data_dir: Path, earlier: RunConfig | None
 ) -> dict[str, Any]:
     exists = problem.has_split("train", data_dir)
     lacks_corpus = "train" in problem.data_options and not problem.options
@@ -280,14 +291,16 @@ def _ready_data(
     return data
 
 
-def _choose_strategy(options: TrainOptions, earlier: Record | None) -> tuple[str, dict[str, Any]]:
+def _choose_strategy(
+    options: TrainOptions, earlier: RunConfig | None, workers: int
+) -> tuple[str, dict[str, Any]]:
     name, keywords = options.chosen_strategy()
     if name == "auto" and earlier and earlier.strategy != "periodic":
         name = None
     if earlier and name in (None, earlier.strategy):
         name, keywords = earlier.strategy, earlier.strategy_options | keywords
     elif name == "periodic" and keywords.get("averaging_frequency") != 1:
-        keywords = periodic_defaults() | keywords
+        keywords = periodic_defaults(workers) | keywords
     if name == "layer_split" and "gradient_dtype" in keywords:
         raise Error("Split layers exchange no gradients. Leave --gradient_dtype out.")
     return "mirrored" if name in (None, "auto") else str(name), keywords
@@ -296,7 +309,7 @@ def _choose_strategy(options: TrainOptions, earlier: Record | None) -> tuple[str
 def _choose_steps(
     options: TrainOptions,
     done: Position,
-    earlier: Record | None,
+    earlier: RunConfig | None,
     recipe: Recipe,
     steps_per_epoch: float,
 ) -> int:

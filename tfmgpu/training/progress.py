@@ -12,6 +12,7 @@ from rich import progress
 from rich.console import Console
 
 from tfmgpu.log import log
+from tfmgpu.training.reporter import Score
 
 _WAIT_NOTICE_SECONDS = 10.0  # In a log. A bar changes every second.
 
@@ -34,11 +35,12 @@ def ticking(show: Callable[[str], object], seconds: float | None = None) -> Iter
         thread.join()
 
 
-def describe_dev(scores: dict[str, float]) -> str:
+def describe_dev(scores: dict[str, float], score: Score | None) -> str:
     """Return the dev loss, and the one other score that users go by."""
-    formats = {"bleu": "BLEU {:.1f}", "accuracy": "accuracy {:.1%}", "mae": "MAE {:.4g}"}
-    others = [form.format(scores[name]) for name, form in formats.items() if name in scores]
-    return "  ".join(f"dev {text}" for text in [f"loss {scores['loss']:.4g}", *others[:1]])
+    text = f"dev loss {scores['loss']:.4g}"
+    if score and score.key in scores:
+        text += f"  dev {score.label} {scores[score.key]:{score.format}}"
+    return text
 
 
 class ProgressDisplay:

@@ -2,35 +2,36 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
-from tfmgpu import files
+from tfmgpu import files, registry
 from tfmgpu.devices.memory import format_bytes, peak_key
 from tfmgpu.errors import Error
-from tfmgpu.models.objectives import objective_for
 from tfmgpu.training.charts import Curve, line_chart
-from tfmgpu.training.folder import RunFolder
 from tfmgpu.training.metrics import read_metrics
-
-_SCORES = {"bleu": "BLEU", "accuracy": "accuracy", "mae": "MAE"}
-_LARGEST_MATRIX = 40  # With more classes, the commonest mistakes are listed instead.
+from tfmgpu.training.reporter import Section, render, reporter_for
+from tfmgpu.training.run_files import RunFiles
 
 
 class _Logged:
     """A run as its files describe it."""
 
-    def __init__(self, folder: RunFolder, name: str) -> None:
-        self.name, self.record, self.samples = name, folder.read_record(), folder.read_samples()
+    def __init__(self, folder: RunFiles, name: str) -> None:
+        self.name, self.config, self.samples = name, folder.read_config(), folder.read_samples()
         self.averaged_steps = folder.averaged_steps()
-        self.unit = objective_for(self.record.kind).unit
+        self.reporter = reporter_for(self.config.kind)
+        self.unit = self.reporter.unit
         lines = read_metrics(folder.metrics_file)
         self.train, self.dev = ([x for x in lines if x["split"] == s] for s in ("train", "dev"))
-        self.score = next((name for name in _SCORES if self.dev and name in self.dev[0]), None)
+        score = self.reporter.score
+        self.score = score if score and self.dev and score.key in self.dev[0] else None
+
+    def sections(self) -> Iterable[Section]:
+        return self.reporter.sections(self.samples) if self.samples else ()
 
     def along(self, axis: str, lines: list[dict[str, Any]]) -> Sequence[float]:
         """Return where lines stand in "step", "wall_s" or "done", the tokens or examples."""
@@ -45,17 +46,23 @@ class _Logged:
         return [(n - m) / max(t - s, 1e-3) for (m, s), (n, t) in itertools.pairwise(points)]
 
 
-def report(*output_dirs: files.PathLike, to_file: files.PathLike | None = None) -> Path:
+def report(
+    *output_dirs: files.PathLike,
+    to_file: files.PathLike | None = None,
+    usr_dir: files.PathLike | None = None,
+) -> Path:
     """Write a page on one run, or comparing several, and return its path.
 
-    By default it is `report.html` in the first run.
+    By default it is `report.html` in the first run. Only a run of your own task needs `usr_dir`.
     """
     if not output_dirs:
         raise Error("--output_dir is missing. Name one run, or several to compare.")
-    folders = [RunFolder(path) for path in output_dirs]
+    if usr_dir is not None:
+        registry.import_usr_dir(usr_dir)
+    folders = [RunFiles(path) for path in output_dirs]
     common = os.path.commonpath([folder.path.parent for folder in folders])
     runs = [_Logged(folder, os.path.relpath(folder.path, common)) for folder in folders]
-    if len({run.record.kind for run in runs}) > 1:
+    if len({run.config.kind for run in runs}) > 1:
         raise Error("These runs are on different kinds of data. Compare runs of one kind.")
     target = Path(to_file).expanduser().absolute() if to_file else folders[0].report_file
     if target.suffix.lower() not in (".html", ".htm") or target.is_dir():
@@ -68,27 +75,20 @@ def report(*output_dirs: files.PathLike, to_file: files.PathLike | None = None) 
 
 
 def _page(runs: list[_Logged]) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: ", ".join(map(str, value)) if isinstance(value, list) else value,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return templates.get_template("report.html.jinja").render(
+    return render(
+        Path(__file__).with_name("report.html.jinja"),
+        runs=runs,
         names=[run.name for run in runs],
         outcomes=[_outcome(run) for run in runs],
-        data_differs=len({run.record.data_id for run in runs}) > 1,
+        data_differs=len({run.config.data_id for run in runs}) > 1,
         curves=_curves(runs[0]) if len(runs) == 1 else _compared_curves(runs),
-        samples={run.name: _samples(run.samples) for run in runs if run.samples},
         hardware=[_hardware(run) for run in runs],
         settings=[_settings(run) for run in runs],
     )
 
 
 def _outcome(run: _Logged) -> dict[str, Any]:
-    facts: dict[str, Any] = {"Task": f"{run.record.problem} with {run.record.model}"}
+    facts: dict[str, Any] = {"Task": f"{run.config.problem} with {run.config.model}"}
     if run.train:
         last = run.train[-1]
         facts["Trained"] = (
@@ -97,7 +97,7 @@ def _outcome(run: _Logged) -> dict[str, Any]:
         facts["Speed"] = f"{np.median(run.speeds()):,.0f} {run.unit}/s"
     if run.dev:
         best = min(run.dev, key=lambda line: line["loss"])
-        score = f", {_SCORES[run.score]} {best[run.score]:.4g}" if run.score else ""
+        score = f", {run.score.label} {best[run.score.key]:.4g}" if run.score else ""
         facts["Best on dev"] = f"loss {best['loss']:.4g}{score}, at step {best['step']:,}"
     if run.averaged_steps:
         facts["Model"] = f"the mean of steps {', '.join(map(str, run.averaged_steps))}"
@@ -111,7 +111,7 @@ def _curves(run: _Logged) -> Iterator[str]:
     losses = [curve("training", run.train, "loss"), curve("dev", run.dev, "loss", 1)]
     yield line_chart("Loss", "step", losses)
     if run.score:
-        yield line_chart(f"Dev {_SCORES[run.score]}", "step", [curve("", run.dev, run.score, 1)])
+        yield line_chart(f"Dev {run.score.label}", "step", [curve("", run.dev, run.score.key, 1)])
     speed = Curve("", run.along("step", run.train), run.speeds())
     yield line_chart(
         f"{run.unit.capitalize()} per second, by the clock", "step", [speed], from_zero=True
@@ -135,51 +135,16 @@ def _compared_curves(runs: list[_Logged]) -> Iterator[str]:
     )
 
 
-def _samples(samples: dict[str, Any]) -> dict[str, Any]:
-    """Return what the template shows of a run's samples.json."""
-    pairs = samples.get("translations", [])
-    counts = np.array(samples.get("confusion", []), np.int64)
-    classes = samples["classes"] if counts.size else []
-    is_large = len(classes) > _LARGEST_MATRIX
-    return {
-        "step": samples["step"],
-        "translations": [(one["source"], one["output"], one["reference"]) for one in pairs],
-        "forecasts": [_forecast_chart(one) for one in samples.get("forecasts", [])],
-        "classes": classes,
-        "matrix": None if is_large else counts.tolist(),
-        "mistakes": _commonest_mistakes(classes, counts) if is_large else None,
-    }
-
-
-def _forecast_chart(sample: dict[str, Any]) -> str:
-    x = _times(sample["x"])
-    curves = [Curve("truth", x, sample["truth"], 7), Curve("forecast", x, sample["forecast"], 1)]
-    return line_chart(str(sample["target"]), "", curves, width=11.4)
-
-
-def _times(values: list[Any]) -> Any:
-    if not values or not isinstance(values[0], str):
-        return values
-    return np.array([value[:19] for value in values], "datetime64[s]")  # In local time.
-
-
-def _commonest_mistakes(classes: list[str], counts: np.ndarray) -> list[tuple[str, str, int]]:
-    wrong = counts - np.diag(np.diag(counts))
-    worst = np.unravel_index(np.argsort(-wrong, axis=None)[:_LARGEST_MATRIX], wrong.shape)
-    pairs = zip(*worst, strict=True)
-    return [(classes[i], classes[j], wrong[i, j]) for i, j in pairs if wrong[i, j]]
-
-
 def _hardware(run: _Logged) -> dict[str, Any]:
-    hardware, last = run.record.hardware, run.train[-1] if run.train else {}
+    hardware, last = run.config.hardware, run.train[-1] if run.train else {}
     facts = {
-        "Devices": f"{last.get('devices', '?')}, {run.record.strategy}",
+        "Devices": f"{last.get('devices', '?')}, {run.config.strategy}",
         "Workers": hardware.get("workers"),
         "GPUs": hardware.get("gpus") or "none",
         "CPU": hardware.get("cpu"),
         "Precision": hardware.get("precision"),
         "Parameters": f"{hardware.get('parameters', 0):,}",
-        "Global batch": f"{run.record.global_batch_size:,} {run.unit}",
+        "Global batch": f"{run.config.global_batch_size:,} {run.unit}",
     }
     for device, sizes in hardware.get("memory", {}).items():
         text = f"{format_bytes(sizes['total'])} of {format_bytes(sizes['capacity'])}, estimated"
@@ -191,10 +156,10 @@ def _hardware(run: _Logged) -> dict[str, Any]:
 
 
 def _settings(run: _Logged) -> dict[str, Any]:
-    record = run.record
+    config = run.config
     names = ("problem", "model", "hparams_set", "train_steps", "random_seed", "init_from")
-    flags = {name: getattr(record, name) for name in names} | record.problem_options
-    flags |= record.cadence | record.strategy_options
+    flags = {name: getattr(config, name) for name in names} | config.problem_options
+    flags |= config.cadence | config.strategy_options
     return (
-        {name: v for name, v in flags.items() if v is not None} | record.hparams | record.versions
+        {name: v for name, v in flags.items() if v is not None} | config.hparams | config.versions
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from tfmgpu import distribute
 from tfmgpu.distribute.frequency import choose_frequency
-from tfmgpu.distribute.strategy import on_this_host
+from tfmgpu.distribute.strategy import Strategy, on_this_host
 from tfmgpu.errors import Error, unknown_name
 from tfmgpu.training.options import STRATEGIES
 
@@ -34,9 +34,14 @@ class _FittedPeriodic(distribute.MultiWorkerPeriodicAveragingStrategy):
         return fitted_frequency(choose_frequency(step, exchange, averaging))
 
 
-def make_strategy(name: str, devices: Sequence[str], keywords: dict[str, Any]) -> Any:
+def make_strategy(
+    name: str,
+    devices: Sequence[str],
+    keywords: dict[str, Any],
+    process_group: distribute.Team | None = None,
+) -> Strategy:
     """Return the strategy to train with, over all workers if this is a cluster job."""
-    if distribute.join_cluster().size == 1:
+    if (process_group or distribute.join_cluster()).size == 1:
         return make_local_strategy(name, devices, keywords)
     if name == "periodic":
         return _FittedPeriodic(devices, **keywords)
@@ -45,7 +50,7 @@ def make_strategy(name: str, devices: Sequence[str], keywords: dict[str, Any]) -
 
 def make_local_strategy(
     name: str, devices: int | Sequence[str] | None, keywords: dict[str, Any]
-) -> Any:
+) -> Strategy:
     """Return a strategy on this process's devices alone."""
     if name not in STRATEGIES:
         raise unknown_name("--strategy", name, STRATEGIES)
@@ -57,14 +62,13 @@ def make_local_strategy(
         return classes.get(name, distribute.MirroredStrategy)(devices, **keywords)
 
 
-def periodic_defaults() -> dict[str, Any]:
+def periodic_defaults(workers: int) -> dict[str, Any]:
     """Return the keywords that `--strategy=periodic` passes, unless flags say otherwise."""
-    return dict(_SLOW_LINK_SETTINGS) if distribute.join_cluster().size > 1 else {}
+    return dict(_SLOW_LINK_SETTINGS) if workers > 1 else {}
 
 
-def count_replicas(name: str, devices: Sequence[str]) -> int:
+def count_replicas(name: str, devices: Sequence[str], workers: int) -> int:
     """Return how many copies of the model a strategy keeps, if each worker has such devices."""
-    workers = distribute.join_cluster().size
     if name == "layer_split" and workers > 1:
         raise Error("--strategy=layer_split works on one host. In a cluster, use mirrored.")
     return 1 if name == "layer_split" else len(devices) * workers

@@ -10,21 +10,25 @@ from typing import Any
 
 import keras
 
+from tfmgpu import registry
 from tfmgpu.devices import configure_from_flags, describe_hardware
-from tfmgpu.distribute import LayerSplitStrategy, MemoryEstimate, join_cluster
+from tfmgpu.distribute import LayerSplitStrategy, MemoryEstimate, Team
 from tfmgpu.errors import Error
 from tfmgpu.files import explaining_os_errors, marker_in
 from tfmgpu.log import log
 from tfmgpu.models.build import resolve_precision
-from tfmgpu.models.objectives import objective_for
+from tfmgpu.models.objective import objective_for
 from tfmgpu.training.checkpoints import Checkpoint, Position
 from tfmgpu.training.folder import RunFolder
+from tfmgpu.training.loading import load
 from tfmgpu.training.loop import Loop
 from tfmgpu.training.options import DataOptions, DeviceOptions, TrainOptions
 from tfmgpu.training.plan import Plan
 from tfmgpu.training.planning import choose_problem, make_plan, trial_plan
+from tfmgpu.training.plugin import TrainerPlugin, plugin_class
 from tfmgpu.training.report import report
-from tfmgpu.training.runs import Run, load, run_class
+from tfmgpu.training.run import run_class
+from tfmgpu.training.run_model import training_length
 from tfmgpu.training.workers import as_worker, on_all_workers_or_none
 
 _SHARING_SECONDS = 10
@@ -53,23 +57,27 @@ def train_in_folder(
         raise Error("--output_dir is missing. Name a folder for the run.")
     folder = RunFolder(options.output_dir)
     devices = configure_from_flags(**options.given(DeviceOptions))
-    with as_worker() as team, explaining_os_errors(folder.path), contextlib.ExitStack() as job:
+    with (
+        as_worker() as process_group,
+        explaining_os_errors(folder.path),
+        contextlib.ExitStack() as job,
+    ):
         try:
-            loop = _make_loop(options, folder, devices, callbacks, job)
+            loop = _make_loop(options, folder, devices, process_group, callbacks, job)
         except KeyboardInterrupt:
             log.warning("Interrupted before the first step, so nothing new was saved.")
             raise
         position, plan = loop.position, loop.plan
-        has_steps_left = position.step < plan.record.train_steps
-        with loop.folder.recording(plan.record) if has_steps_left else contextlib.nullcontext():
+        has_steps_left = position.step < plan.config.train_steps
+        with loop.folder.recording(plan.config) if has_steps_left else contextlib.nullcontext():
             loop.run(plan.batches(position.step), options.seconds(), options.profile)
         dev = [line for line in loop.metrics.lines if _is_best(line, position)]
-        if team.is_chief:
+        if process_group.is_chief:
             for line in dev:
-                loop.trained._conclude(line)
+                loop.plugin.conclude(line)
             report(folder.path)
         # The others wait for the chief's files, and take its log for their own.
-        dev = team.gather(dev)[0]
+        dev = process_group.gather(dev)[0]
     return {
         "output_dir": str(folder.path),
         "devices": devices,
@@ -93,6 +101,8 @@ def dry_run(options: TrainOptions) -> MemoryEstimate:
 
 def generate_data(options: DataOptions) -> dict[str, Any]:
     """Write a problem's data, and return its summary."""
+    if options.usr_dir is not None:
+        registry.import_usr_dir(options.usr_dir)
     problem = choose_problem(options)
     if not options.data_dir:
         raise Error("--data_dir is missing. Name a folder for the data.")
@@ -104,53 +114,55 @@ def _make_loop(
     options: TrainOptions,
     folder: RunFolder,
     devices: list[str],
+    process_group: Team,
     callbacks: Sequence[keras.callbacks.Callback],
     job: contextlib.ExitStack,
 ) -> Loop:
     """Return a loop that is ready for its first step. `job` holds the folder and the data."""
-    own = job.enter_context(_own_folder(folder))
-    plan = make_plan(options, folder, devices, job)
-    with on_all_workers_or_none():
+    own = job.enter_context(_own_folder(folder, process_group))
+    plan = make_plan(options, folder, devices, process_group, job)
+    with on_all_workers_or_none(process_group):
         checkpoint = folder.checkpoints.latest() if folder.has_begun() else None
     position = checkpoint.position if checkpoint else Position()
-    join_cluster().agree({"the step to resume from": position.step})
+    process_group.agree({"the step to resume from": position.step})
     model = _set_up(plan)
-    plan.record.assets = plan.problem.save_assets(plan.data_dir, own.path)
-    run = run_class(plan.record.kind)(own, plan.record, model)
-    _load_start(run, checkpoint, plan, own)
-    return Loop(run, plan, own, position, callbacks)
+    plan.config.assets = plan.problem.save_assets(plan.data_dir, own.path)
+    run = run_class(plan.config.kind)(own, plan.config, model)
+    plugin = plugin_class(plan.config.kind)(run, process_group)
+    _load_start(plugin, checkpoint, plan, own)
+    return Loop(plugin, plan, own, position, callbacks)
 
 
 @contextlib.contextmanager
-def _own_folder(folder: RunFolder) -> Iterator[RunFolder]:
+def _own_folder(folder: RunFolder, process_group: Team) -> Iterator[RunFolder]:
     """Yield the run's folder to the chief, locked, and to other workers one that is thrown away."""
     with contextlib.ExitStack() as stack:
-        with on_all_workers_or_none():
-            if join_cluster().is_chief:
+        with on_all_workers_or_none(process_group):
+            if process_group.is_chief:
                 own = folder
                 stack.enter_context(folder.locked())
             else:
                 own = RunFolder(stack.enter_context(tempfile.TemporaryDirectory()))
-        if join_cluster().size > 1:
-            _require_shared(folder.path)
+        if process_group.size > 1:
+            _require_shared(folder.path, process_group)
         yield own
 
 
-def _require_shared(path: Path) -> None:
+def _require_shared(path: Path, process_group: Team) -> None:
     """Refuse workers that cannot see the chief's folder, as they could never resume from it."""
-    team = join_cluster()
     with contextlib.ExitStack() as stack:
-        with on_all_workers_or_none():
-            name = stack.enter_context(marker_in(path)).name if team.is_chief else None
-        name = team.gather(name)[0]
-        with on_all_workers_or_none():
+        with on_all_workers_or_none(process_group):
+            name = stack.enter_context(marker_in(path)).name if process_group.is_chief else None
+        name = process_group.gather(name)[0]
+        with on_all_workers_or_none(process_group):
             # NFS may take a moment to show a new file, and listing a folder refreshes its cache.
             deadline = time.monotonic() + _SHARING_SECONDS
             while name not in (file.name for file in path.glob(".tmp-*")):
                 if time.monotonic() > deadline:
                     raise Error(
-                        f"{path} on worker {team.rank} is not the chief's --output_dir, so the run "
-                        "could not be resumed. Name a folder that all workers share, as on NFS."
+                        f"{path} on worker {process_group.rank} is not the chief's --output_dir, "
+                        "so the run could not be resumed. Name a folder that all workers share, "
+                        "as on NFS."
                     )
                 time.sleep(0.1)
 
@@ -162,7 +174,7 @@ def _is_best(line: dict[str, Any], position: Position) -> bool:
 def _set_up(plan: Plan) -> keras.Model:
     """Build the model and its optimizer on their devices, and say how it will be trained."""
     estimate, strategy = plan.estimate, plan.make_strategy()
-    keras.utils.set_random_seed(plan.record.random_seed)
+    keras.utils.set_random_seed(plan.config.random_seed)
     with plan.advice_on_weights():
         with strategy.scope():
             model = plan.build_model()
@@ -177,24 +189,25 @@ def _set_up(plan: Plan) -> keras.Model:
 
 def _announce(plan: Plan, model: keras.Model) -> None:
     hparams, at_once = plan.hparams, plan.hparams.batch_size * plan.replicas
-    in_all, unit = plan.record.global_batch_size, objective_for(plan.record.kind).unit
+    in_all, unit = plan.config.global_batch_size, plan.unit
     names = ", ".join(name.removeprefix("/device:") for name in plan.devices)
-    workers, precision = join_cluster().size, resolve_precision(hparams)
-    names += f" on each of {workers} workers" * (workers > 1)
-    log.info(f"Devices: {len(plan.devices) * workers} ({names}), {plan.record.strategy}.")
+    workers, precision = plan.process_group.size, resolve_precision(hparams)
+    if workers > 1:
+        names += f" on each of {workers} workers"
+    log.info(f"Devices: {len(plan.devices) * workers} ({names}), {plan.config.strategy}.")
     log.info(
         f"Batch: {in_all // plan.replicas:,} {unit} per device, {in_all:,} in all"
         + (f", accumulated over {math.ceil(in_all / at_once)} passes." if in_all > at_once else ".")
     )
     log.info(f"Precision: {precision}.")
     log.info(
-        f"Model: {plan.record.model}, {model.count_params():,} parameters; "
-        f"up to step {plan.record.train_steps:,}, with {plan.record.steps_per_epoch:,.1f} an epoch."
+        f"Model: {plan.config.model}, {model.count_params():,} parameters; "
+        f"up to step {plan.config.train_steps:,}, with {plan.config.steps_per_epoch:,.1f} an epoch."
     )
-    objective_for(plan.record.kind).announce(hparams, plan.record.course())
+    objective_for(plan.config.kind).announce(hparams, training_length(plan.config))
     hardware = describe_hardware()
     sizes = plan.estimate.as_dict()["devices"]
-    plan.record.hardware = {
+    plan.config.hardware = {
         "workers": workers,
         "precision": precision,
         "parameters": model.count_params(),
@@ -202,22 +215,24 @@ def _announce(plan: Plan, model: keras.Model) -> None:
         "gpus": [gpu["name"] for gpu in hardware["gpus"]],
         "memory": {d: {k: sizes[d][k] for k in ("total", "capacity")} for d in sizes},
     }
-    if plan.record.train_steps < hparams.learning_rate_warmup_steps:
+    if plan.config.train_steps < hparams.learning_rate_warmup_steps:
         log.warning(
             f"The run ends within its warm-up of {hparams.learning_rate_warmup_steps:,} steps. "
             "Lower learning_rate_warmup_steps, or train for longer."
         )
 
 
-def _load_start(run: Run, checkpoint: Checkpoint | None, plan: Plan, folder: RunFolder) -> None:
+def _load_start(
+    plugin: TrainerPlugin, checkpoint: Checkpoint | None, plan: Plan, folder: RunFolder
+) -> None:
     if checkpoint:
-        checkpoint.restore(run.model)
+        checkpoint.restore(plugin.run.model)
         step = checkpoint.position.step
         log.info(f"Resuming from step {step:,}.")
         # A crash may have come between this checkpoint and model.keras.
         is_best = checkpoint.position.best_step in (None, step)
-        if is_best and join_cluster().is_chief and step not in folder.averaged_steps():
-            folder.publish(checkpoint, plan.record)
-    elif plan.record.init_from:
-        run._start_from(RunFolder(plan.record.init_from))
-        log.info("Starting from the weights of %s.", plan.record.init_from)
+        if is_best and plan.process_group.is_chief and step not in folder.averaged_steps():
+            folder.publish(checkpoint, plan.config)
+    elif plan.config.init_from:
+        plugin.start_from(RunFolder(plan.config.init_from))
+        log.info("Starting from the weights of %s.", plan.config.init_from)

@@ -2,32 +2,30 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
-from tfmgpu.distribute import join_cluster
+from tfmgpu.distribute import Team, join_cluster
 from tfmgpu.errors import Error
 from tfmgpu.files import explaining_os_errors
 from tfmgpu.log import quietly
 
 
 @contextlib.contextmanager
-def as_worker() -> Iterator[Any]:
-    """Join the cluster, if there is one, and yield the team. Only its chief logs."""
-    team = join_cluster()
-    with contextlib.nullcontext() if team.is_chief else quietly():
-        yield team
+def as_worker() -> Iterator[Team]:
+    """Join the cluster, if there is one, and yield its process group. Only its chief logs."""
+    process_group = join_cluster()
+    with contextlib.nullcontext() if process_group.is_chief else quietly():
+        yield process_group
 
 
 @contextlib.contextmanager
-def on_all_workers_or_none() -> Iterator[None]:
+def on_all_workers_or_none(process_group: Team) -> Iterator[None]:
     """Raise one worker's mistake on all. The block itself must not talk to the others."""
-    team = join_cluster()
     try:
         with explaining_os_errors():
             yield
     except Error as error:
-        team.gather(str(error))
+        process_group.gather(str(error))
         raise
-    for rank, message in enumerate(team.gather(None)):
+    for rank, message in enumerate(process_group.gather(None)):
         if message:
             raise Error(f"On worker {rank}: {message}")

@@ -109,6 +109,10 @@ class ImageProblem(Problem):
     def save_assets(self, data_dir: PathLike, folder: Path) -> dict[str, Any]:
         return {key: value for key, value in self.summary(data_dir).items() if key == RANGE}
 
+    def inherit(self, shape: decoding.Shape, value_range: list[int] | None) -> None:
+        """Take a run's shape of images, and its range of 16-bit values."""
+        self._given_shape, self._given_range = shape, value_range
+
     def _with_range(self, folder: DataFolder, fingerprint: str) -> str:
         """Add the given range to a fingerprint, unless the data came by the same one itself."""
         stored = folder.manifest() if folder.exists() else {"summary": {}}

@@ -11,7 +11,7 @@ import pandas as pd
 
 from tfmgpu.data.folder import DataFolder
 from tfmgpu.data.series import sources
-from tfmgpu.data.series.problem import HISTORY_VERSION, history_file, windows_file
+from tfmgpu.data.series.file_names import HISTORY_VERSION, history_file, windows_file
 from tfmgpu.data.series.scaling import Scaler
 from tfmgpu.data.series.selection import choose_columns, listed
 from tfmgpu.data.series.sources import Series

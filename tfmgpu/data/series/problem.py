@@ -15,6 +15,7 @@ from tfmgpu import files
 from tfmgpu.data import numbering
 from tfmgpu.data.problem import SPLITS, Problem
 from tfmgpu.data.sampling import fixed_sample
+from tfmgpu.data.series.file_names import HISTORY, history_file, windows_file
 from tfmgpu.data.series.windows import Windows
 from tfmgpu.data.share import WHOLE, Share
 from tfmgpu.errors import Error, require_int, unknown_name
@@ -26,7 +27,6 @@ if TYPE_CHECKING:  # Every command imports this module, and few of them need pan
 
 MAX_ROWS = 10_000  # Of a window, and of a horizon.
 READING = ("date_format", "date_column", "decimal", "encoding", "sheet", "missing_value")
-HISTORY, HISTORY_VERSION = "history.json", 1
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class TimeSeriesProblem(Problem):
         seed: int = 0,
         share: Share = WHOLE,
     ) -> tf.data.Dataset:
-        windows = self._windows(split, data_dir)
+        windows = self.stored_windows(split, data_dir)
         if split == "train":
             size = numbering.global_batch_size(hparams, num_replicas)
             numbers = numbering.training_numbers(len(windows), size, start_step, seed, share)
@@ -164,12 +164,13 @@ class TimeSeriesProblem(Problem):
         """Return a batch's "examples": its windows."""
         return {"examples": tf.shape(batch[0], tf.int64)[0]}
 
-    def _windows(self, split: str, data_dir: PathLike) -> Windows:
+    def stored_windows(self, split: str, data_dir: PathLike) -> Windows:
+        """Return the windows of a split."""
         folder = self._folder_with(split, data_dir)
         summary, path = folder.manifest()["summary"], folder.file(windows_file(folder.name, split))
         return Windows.read(path, summary["window"], summary["horizon"])
 
-    def _inherit(self, spec: Mapping[str, int], scaler: Mapping[str, Any]) -> None:
+    def inherit(self, spec: Mapping[str, int], scaler: Mapping[str, Any]) -> None:
         """Take a run's window, horizon, columns and scales, where nothing else is asked for."""
         self._inherited = {"window": spec["window"], "horizon": spec["horizon"], "scaler": scaler}
 
@@ -200,14 +201,6 @@ class TimeSeriesProblem(Problem):
             split_rows=self.split_rows,
             inherited=Scaler.from_json(values["scaler"]) if self._inherited else None,
         )
-
-
-def windows_file(name: str, split: str) -> str:
-    return f"{name}.{split}.npz"
-
-
-def history_file(name: str) -> str:
-    return f"{name}.{HISTORY}"
 
 
 def _names(value: Any) -> list[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tfmgpu.data.text.datagen import SIDES
-from tfmgpu.data.text.listed import ByteVocabulary, ListedVocabulary
+from tfmgpu.data.text.fixed_vocabularies import ByteVocabulary, ListedVocabulary
 from tfmgpu.data.text.own_encoders import OwnVocabulary, as_vocabulary
 from tfmgpu.data.text.recipe import VocabularyRecipe, read_tokens, seeded
 from tfmgpu.data.text.stored import StoredText

@@ -16,12 +16,13 @@ from typing import Any
 import sentencepiece
 
 from tfmgpu import registry
-from tfmgpu.data.text.listed import ByteVocabulary, ListedVocabulary, NumberVocabulary
+from tfmgpu.data.text.fixed_vocabularies import ByteVocabulary, ListedVocabulary, NumberVocabulary
+from tfmgpu.data.text.subwords import T2TSubwordVocabulary
 from tfmgpu.data.text.vocabulary import (
     RESERVED_TOKENS,
     SubwordVocabulary,
+    TokenVocabulary,
     Vocabulary,
-    vocabulary_kinds,
 )
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike
@@ -41,6 +42,19 @@ _VARIATIONS: tuple[Callable[[str], str], ...] = (
     lambda text: f"{text}{_UNSEEN} {_UNSEEN}",
 )
 _VARIED_PROBES = 50
+
+# The vocabularies that their stored content alone defines, and that can stand in for an encoder.
+SELF_CONTAINED_KINDS: dict[str, Callable[[bytes], Vocabulary]] = {
+    cls.kind: cls
+    for cls in (
+        SubwordVocabulary,
+        TokenVocabulary,
+        T2TSubwordVocabulary,
+        ByteVocabulary,
+        NumberVocabulary,
+        ListedVocabulary,
+    )
+}
 
 
 def as_vocabulary(encoder: Any, problem: str, side: str, data_dir: PathLike) -> Vocabulary:
@@ -95,7 +109,7 @@ class OwnVocabulary(Vocabulary):
             if not (stand_in := self._study["stand_in"]):
                 raise
         log.info(f"Using a stored table in place of the encoder {self._study['class']}.")
-        return vocabulary_kinds()[stand_in["type"]](stand_in["content"].encode("latin-1"))
+        return SELF_CONTAINED_KINDS[stand_in["type"]](stand_in["content"].encode("latin-1"))
 
     def encode(self, text: str) -> list[int]:
         encode = self.encoder.encode

@@ -16,8 +16,9 @@ from tfmgpu.data.text import batches, datagen
 from tfmgpu.data.text.corpus import Pair
 from tfmgpu.data.text.datagen import SIDES
 from tfmgpu.data.text.examples import Examples, read_classes
+from tfmgpu.data.text.load_vocabulary import load_vocabulary
 from tfmgpu.data.text.own_encoders import OwnVocabulary
-from tfmgpu.data.text.vocabulary import Vocabulary, load_vocabulary
+from tfmgpu.data.text.vocabulary import Vocabulary
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike
 from tfmgpu.hparams import HParams

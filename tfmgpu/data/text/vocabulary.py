@@ -6,14 +6,14 @@ import hashlib
 import io
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import sentencepiece
 
 from tfmgpu.errors import Error
-from tfmgpu.files import PathLike, check_format, make_folder, replacing
+from tfmgpu.files import PathLike, make_folder, replacing
 from tfmgpu.log import log
 
 PAD_ID = 0
@@ -259,41 +259,6 @@ def read_vocabulary(path: PathLike) -> list[str]:
     except UnicodeError as error:
         raise Error(f"The vocabulary {path} is not UTF-8. Save it as that.") from error
     return text.rstrip().split("\n" if "\n" in text else "\r")
-
-
-def vocabulary_kinds() -> dict[str, Callable[[bytes], Vocabulary]]:
-    """Return the classes of stored vocabularies, by their kind."""
-    from tfmgpu.data.text import listed, own_encoders, subwords  # They import this module.
-
-    return {
-        cls.kind: cls
-        for cls in (
-            SubwordVocabulary,
-            TokenVocabulary,
-            subwords.T2TSubwordVocabulary,
-            listed.ByteVocabulary,
-            listed.NumberVocabulary,
-            listed.ListedVocabulary,
-            own_encoders.OwnVocabulary,
-        )
-    }
-
-
-def load_vocabulary(folder: PathLike, description: dict[str, Any]) -> Vocabulary:
-    """Load the vocabulary that `save` wrote in `folder` and described."""
-    path = Path(folder).expanduser() / description["file"]
-    check_format(path, description["format_version"], FORMAT_VERSION)
-    if description["type"] not in (kinds := vocabulary_kinds()):
-        raise Error(f"{path} is a {description['type']} vocabulary. Upgrade tfmgpu to read it.")
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise Error(f"Cannot read the vocabulary {path}: {error.strerror}. Restore it.") from error
-    if hashlib.sha256(content).hexdigest() != description["sha256"]:
-        raise Error(f"The vocabulary {path} has changed since it was written. Restore it.")
-    vocabulary = kinds[description["type"]](content)
-    vocabulary.loaded_from(path.parent, description)
-    return vocabulary
 
 
 def _encodable(text: str) -> str:

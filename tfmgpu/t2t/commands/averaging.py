@@ -1,7 +1,9 @@
 """t2t-avg-all."""
 
+from __future__ import annotations
+
 import collections
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tfmgpu.cli.output import Output
 from tfmgpu.errors import Error, require_int
@@ -9,6 +11,9 @@ from tfmgpu.log import log
 from tfmgpu.t2t.commands import runs, tables
 from tfmgpu.t2t.commands.parsing import Command, Flags
 from tfmgpu.training.options import KEEP_CHECKPOINTS
+
+if TYPE_CHECKING:
+    from tfmgpu.training.folder import RunFolder
 
 
 def average_all(flags: Flags) -> None:
@@ -24,7 +29,7 @@ def average_all(flags: Flags) -> None:
     if origin.path.resolve() == destination.path.resolve():
         raise Error("--output_dir is the run itself. Give the averages a folder of their own.")
     if not flags.wait_minutes:
-        origin.read_record()
+        origin.read_config()
     window: collections.deque[int] = collections.deque(maxlen=flags.n)
     saved = []
     for step in runs.watch(lambda: _recent_steps(origin, flags.min_steps), flags.wait_minutes):
@@ -41,11 +46,11 @@ def average_all(flags: Flags) -> None:
     output.show(result, lambda _: [f"{destination.path}/model.ckpt-{step}" for step in saved])
 
 
-def _recent_steps(origin: Any, min_steps: int) -> list[int]:
+def _recent_steps(origin: RunFolder, min_steps: int) -> list[int]:
     """Leave out the best checkpoint if it has outlived its neighbours."""
     if not (steps := origin.checkpoints.steps()):
         return []
-    kept = origin.read_record().cadence.get("keep_checkpoints", KEEP_CHECKPOINTS)
+    kept = origin.read_config().cadence.get("keep_checkpoints", KEEP_CHECKPOINTS)
     return [step for step in steps[-kept:] if step >= min_steps]
 
 

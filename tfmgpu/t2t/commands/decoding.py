@@ -1,9 +1,11 @@
 """t2t-decoder."""
 
+from __future__ import annotations
+
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tfmgpu.cli import commands, streams
 from tfmgpu.cli.output import Output
@@ -16,6 +18,9 @@ from tfmgpu.t2t.absent import idle, lacking
 from tfmgpu.t2t.commands import runs, tables
 from tfmgpu.t2t.commands.parsing import Command, Flags
 from tfmgpu.training.options import TrainOptions
+
+if TYPE_CHECKING:
+    from tfmgpu.tasks.text.run import TextRun
 
 _DEFAULTS = {
     "beam_size": 4,
@@ -54,7 +59,7 @@ class Settings(NamedTuple):
 
 
 def settings_of(flags: Flags) -> Settings:
-    from tfmgpu.training.runs.decode_hparams import decode_settings
+    from tfmgpu.tasks.text.decode_hparams import decode_settings
 
     theirs = HParams(**_DEFAULTS)
     for name, setting in _ABSENT.items():
@@ -126,7 +131,7 @@ def _decode_split(flags: Flags, settings: Settings) -> None:
             _write(f"{stem}.{ending}", content)
 
 
-def _converse(run: Any, settings: Settings, encoding: str | None) -> None:
+def _converse(run: TextRun, settings: Settings, encoding: str | None) -> None:
     if sys.stdin.isatty():
         log.info("Type a sentence on each line, and q to stop.")
     with streams.output_stream(None, None) as stream:
@@ -148,12 +153,13 @@ def _score(flags: Flags) -> None:
                 f"Line {number:,} of {flags.score_file} needs exactly one tab, between the source "
                 "and the target."
             )
-        pairs.append([side.strip() for side in line.split("\t")])
+        source, target = map(str.strip, line.split("\t"))
+        pairs.append((source, target))
     losses = runs.open_run(flags).score(pairs)
     _write(flags.decode_to_file, (f"{loss:.6f}" for loss in losses), flags.score_file)
 
 
-def _translate(run: Any, chunks: Iterable[list[str]], settings: Settings) -> Iterator[str]:
+def _translate(run: TextRun, chunks: Iterable[list[str]], settings: Settings) -> Iterator[str]:
     if not settings.theirs.return_beams:
         yield from itertools.chain.from_iterable(run.predict_chunks(chunks, settings.search))
         return
@@ -163,11 +169,11 @@ def _translate(run: Any, chunks: Iterable[list[str]], settings: Settings) -> Ite
             yield "\t".join(form.format(text.replace("\t", " "), score) for text, score in beams)
 
 
-def _stem(start: str, flags: Flags, run: Any, settings: Settings) -> str:
-    record, search = run._record, settings.search
-    names = record.model, flags.hparams_set or record.hparams_set, runs.problem_name(flags)
+def _stem(start: str, flags: Flags, run: TextRun, settings: Settings) -> str:
+    config, search = run.config, settings.search
+    names = config.model, flags.hparams_set or config.hparams_set, runs.problem_name(flags)
     return (
-        f"{start}.{names[0]}.{names[1]}.{names[2] or record.problem}"
+        f"{start}.{names[0]}.{names[1]}.{names[2] or config.problem}"
         f".beam{search['beam_size']}.alpha{search['alpha']}"
     )
 

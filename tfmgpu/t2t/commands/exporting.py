@@ -21,7 +21,7 @@ def export(flags: Flags) -> None:
     if settings.theirs.return_beams:
         raise Error("An exported model returns the best hypothesis only. Leave return_beams out.")
     folder, checkpoint = runs.locate(flags)
-    is_text = folder.read_record().kind == "text"
+    is_text = folder.read_config().kind == "text"
     # TensorFlow Serving takes the folder with the highest number.
     versions = Path(flags.export_dir or folder.path / "export").expanduser()
     taken = [int(path.name) for path in versions.glob("[0-9]*") if path.name.isdecimal()]

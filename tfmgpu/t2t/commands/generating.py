@@ -3,7 +3,6 @@
 import tempfile
 
 from tfmgpu import registry
-from tfmgpu.cli import kinds
 from tfmgpu.cli.output import Output
 from tfmgpu.errors import Error
 from tfmgpu.files import explaining_os_errors
@@ -17,6 +16,8 @@ from tfmgpu.training.options import CorpusOptions, DataOptions
 def generate(flags: Flags) -> None:
     """Write the vocabulary and the shards of problems."""
     output = flags.start()
+    from tfmgpu.cli.task_commands import commands_for
+
     names = _chosen(flags)
     if flags.only_list:
         output.show({"problems": names}, lambda _: names)
@@ -32,7 +33,7 @@ def generate(flags: Flags) -> None:
         problem.sample_seed = flags.random_seed
         with explaining_os_errors():
             summary = problem.generate_data(data_dir, flags.tmp_dir)
-        output.show({"kind": problem.kind, **summary}, kinds.of(problem.kind).data)
+        output.show({"kind": problem.kind, **summary}, commands_for(problem.kind).describe_data)
 
 
 def _chosen(flags: Flags) -> list[str]:

@@ -1,12 +1,14 @@
 """From tensor2tensor's flags to our devices, and to a trained run."""
 
+from __future__ import annotations
+
 import itertools
 import math
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfmgpu import registry
 from tfmgpu.cli.run_options import RunOptions
@@ -15,6 +17,12 @@ from tfmgpu.errors import Error
 from tfmgpu.hparams import HParams
 from tfmgpu.log import log
 from tfmgpu.t2t.commands.parsing import Flags
+
+if TYPE_CHECKING:
+    from tfmgpu.data import Text2TextProblem
+    from tfmgpu.tasks.text.run import TextRun
+    from tfmgpu.training.config import RunConfig
+    from tfmgpu.training.folder import RunFolder
 
 _CHECKPOINT = re.compile(r"model\.ckpt-(\d+)(?:\.index)?|step-(\d+)\.npz")
 _TRAINING_WORDS = re.compile(
@@ -68,7 +76,7 @@ def split_checkpoint_path(path: str) -> tuple[Path, str | None]:
     return (given.parent, name[1]) if name[1] else (given.absolute().parents[1], str(int(name[2])))
 
 
-def locate(flags: Flags) -> tuple[Any, str | None]:
+def locate(flags: Flags) -> tuple[RunFolder, str | None]:
     """Return the run's folder and its checkpoint, having checked the flags that repeat it."""
     from tfmgpu.training.folder import RunFolder
 
@@ -76,54 +84,56 @@ def locate(flags: Flags) -> tuple[Any, str | None]:
         raise Error("--output_dir is missing. Name the folder that t2t-trainer wrote.")
     path, step = split_checkpoint_path(flags.checkpoint_path or flags.output_dir)
     folder = RunFolder(path)
-    _check_repeated(flags, folder.read_record())
+    _check_repeated(flags, folder.read_config())
     steps = folder.checkpoints.steps()
     # Unlike ours, tensor2tensor's commands take the newest; but an average is newer still.
     newest = "latest" if steps and steps[-1] not in folder.averaged_steps() else None
     return folder, flags.given.get("checkpoint", step or newest)
 
 
-def open_run(flags: Flags) -> Any:
+def open_run(flags: Flags) -> TextRun:
     """Return the run of a text problem, on the devices that the flags choose."""
+    from tfmgpu.tasks.text.commands import TextCommands
+
     folder, checkpoint = locate(flags)
-    if (kind := folder.read_record().kind) != "text":
+    if (kind := folder.read_config().kind) != "text":
         raise Error(f"This run is on {kind}. Use `tfmgpu predict` or `tfmgpu evaluate` for it.")
     options = flags.options(
         RunOptions, output_dir=str(folder.path), checkpoint=checkpoint, **device_flags(flags)
     )
-    run = options.open()
+    run = TextCommands().open(options)
     step = folder.checkpoints.steps()[-1] if checkpoint == "latest" else checkpoint
     log.info(f"Using {f'the checkpoint {step}' if step else 'model.keras'} of {folder.path}.")
-    if problem_name(flags) not in (None, run._record.problem):
+    if problem_name(flags) not in (None, run.config.problem):
         held_out(flags, run)
-        log.warning(f"The weights were trained on {run._record.problem}.")
+        log.warning(f"The weights were trained on {run.config.problem}.")
     return run
 
 
-def held_out(flags: Flags, run: Any) -> tuple[Any, str, Path]:
+def held_out(flags: Flags, run: TextRun) -> tuple[Text2TextProblem, str, Path]:
     """Return the problem, the split to evaluate or decode, and the data folder."""
-    name, record = problem_name(flags), run._record
-    problem = run._own_problem() if name in (None, record.problem) else registry.problem(name)
-    data_dir = Path(flags.data_dir or run.output_dir / record.data_dir).expanduser()
-    if problem.kind != record.kind or not run._suits(problem, data_dir):
+    name, config = problem_name(flags), run.config
+    problem = run.own_problem() if name in (None, config.problem) else registry.problem(name)
+    data_dir = Path(flags.data_dir or run.output_dir / config.data_dir).expanduser()
+    if problem.kind != config.kind or not run.suits(problem, data_dir):
         raise Error(
-            f"The run was trained on {record.problem}, with another vocabulary than "
+            f"The run was trained on {config.problem}, with another vocabulary than "
             f"{problem.name} has in {data_dir}. Give the --problem and --data_dir of the training."
         )
     return problem, "test" if flags.eval_use_test_set else "eval", data_dir
 
 
-def _check_repeated(flags: Flags, record: Any) -> None:
+def _check_repeated(flags: Flags, config: RunConfig) -> None:
     """Refuse a model or hparams that contradict the run, which knows its own."""
     from tfmgpu.t2t.hparams import T2THParams
 
-    if flags.model not in (None, record.model):
-        raise Error(f"The run holds a {record.model}, not a {flags.model}. Leave --model out.")
-    if flags.hparams_set not in (None, record.hparams_set):
-        log.warning(f"--hparams_set has no effect: the run has its own, from {record.hparams_set}.")
-    wanted = T2THParams.of(HParams(**record.hparams)).parse(flags.hparams or "").values()
+    if flags.model not in (None, config.model):
+        raise Error(f"The run holds a {config.model}, not a {flags.model}. Leave --model out.")
+    if flags.hparams_set not in (None, config.hparams_set):
+        log.warning(f"--hparams_set has no effect: the run has its own, from {config.hparams_set}.")
+    wanted = T2THParams.of(HParams(**config.hparams)).parse(flags.hparams or "").values()
     for name, value in wanted.items():
-        if value == (trained := record.hparams.get(name)):
+        if value == (trained := config.hparams.get(name)):
             continue
         if name == "precision":
             flags.given.setdefault("precision", value)

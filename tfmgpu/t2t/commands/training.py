@@ -1,11 +1,13 @@
 """t2t-trainer: its flags and schedules, as calls of our trainer."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 import sys
 import tempfile
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfmgpu import registry
 from tfmgpu.cli import commands, text
@@ -16,6 +18,10 @@ from tfmgpu.log import log
 from tfmgpu.t2t.commands import decoding, runs, tables
 from tfmgpu.t2t.commands.parsing import Command, Flags
 from tfmgpu.training.options import CorpusOptions, DataOptions, TrainOptions
+
+if TYPE_CHECKING:
+    from tfmgpu.tasks.text.run import TextRun
+    from tfmgpu.training.config import RunConfig
 
 _TRAINING = ("continuous_train_and_eval", "train_and_evaluate", "local_run", "train", "test")
 _SCHEDULES = (*_TRAINING, "train_eval_and_decode", "evaluate", "continuous_eval", "decode")
@@ -60,7 +66,7 @@ def _train(flags: Flags, output: Output) -> None:
     if flags.checkpoint_path:
         log.warning("--checkpoint_path has no effect on training. Use --warm_start_from.")
     folder = RunFolder(flags.output_dir)
-    earlier = folder.read_record() if folder.has_begun() else None
+    earlier = folder.read_config() if folder.has_begun() else None
     if (folder.path / "hparams.json").exists():
         log.warning("hparams.json is not read. A run's hparams are in run.json.")
     problem = runs.problem_name(flags)
@@ -69,7 +75,7 @@ def _train(flags: Flags, output: Output) -> None:
             TrainOptions,
             **{n: getattr(flags, n) for n in ("model", "data_dir", "tmp_dir", "output_dir")},
             **_hparams(flags, problem, earlier),
-            **_cadence(flags),
+            **_intervals(flags),
             **runs.device_flags(flags),
             problem=problem,
             usr_dir=flags.usr_dir,
@@ -96,9 +102,9 @@ def _describes_data(flags: Flags) -> bool:
     return bool(flags.options(CorpusOptions).given(CorpusOptions) or "init_from" in flags.given)
 
 
-def _hparams(flags: Flags, problem: str | None, earlier: Any) -> dict[str, Any]:
-    """Settle the hparams in tensor2tensor's order: the set, the run's own, then --hparams."""
-    from tfmgpu.models.objectives import objective_for
+def _hparams(flags: Flags, problem: str | None, earlier: RunConfig | None) -> dict[str, Any]:
+    """Merge the hparams in tensor2tensor's order: the set, the run's own, then --hparams."""
+    from tfmgpu.models.objective import objective_for
     from tfmgpu.t2t.hparams import T2THParams
 
     name, changes = flags.hparams_set, flags.hparams or ""
@@ -110,7 +116,7 @@ def _hparams(flags: Flags, problem: str | None, earlier: Any) -> dict[str, Any]:
     def changed(hparams: HParams) -> HParams:
         return T2THParams.of(objective_for(kind).add_common(hparams)).parse(changes)
 
-    if not resumes:
+    if not (earlier and resumes):
         return {"hparams_set": name, "hparams": changed(registry.hparams(name))}
     hparams = changed(HParams(**earlier.hparams))
     afresh = changed(registry.hparams(name)).values() if name in registry.list_hparams() else {}
@@ -119,7 +125,7 @@ def _hparams(flags: Flags, problem: str | None, earlier: Any) -> dict[str, Any]:
     return {"hparams_set": earlier.hparams_set, "hparams": hparams}
 
 
-def _cadence(flags: Flags) -> dict[str, Any]:
+def _intervals(flags: Flags) -> dict[str, Any]:
     for name in ("local_eval_frequency", "log_step_count_steps", "keep_checkpoint_max"):
         require_int(f"--{name}", getattr(flags, name), minimum=0)
     steps = 1 if flags.schedule == "test" else flags.train_steps
@@ -167,15 +173,15 @@ def _warm_start(path: str | None) -> Iterator[str | None]:
         yield str(origin) if origin else None
         return
     folder = RunFolder(origin)
-    folder.read_record()
+    folder.read_config()
     with tempfile.TemporaryDirectory(suffix=f"-{folder.path.name}-step-{step}") as scratch:
         write_run(folder, scratch, folder.checkpoints.choose(step))
         yield scratch
 
 
-def _evaluate(flags: Flags, run: Any, output: Output, **labels: int) -> None:
+def _evaluate(flags: Flags, run: TextRun, output: Output, **labels: int) -> None:
     search = decoding.settings_of(flags).search
-    output.show(labels | run._evaluate_split(*runs.held_out(flags, run), search), text.scores)
+    output.show(labels | run.evaluate_split(*runs.held_out(flags, run), search), text.scores)
 
 
 def _evaluate_continuously(flags: Flags, output: Output) -> None:
@@ -187,7 +193,7 @@ def _evaluate_continuously(flags: Flags, output: Output) -> None:
         run = run or runs.open_run(flags)
         checkpoints.read(step).restore_weights(run.model)
         _evaluate(flags, run, output, step=step)
-        if step >= flags.given.get("train_steps", run._record.train_steps):
+        if step >= flags.given.get("train_steps", run.config.train_steps):
             return
     log.warning(f"No new checkpoint came within --eval_timeout_mins={flags.eval_timeout_mins}.")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from tfmgpu import data
 from tfmgpu.data.shards import shard_names
+from tfmgpu.data.text.fixed_vocabularies import NumberVocabulary
 from tfmgpu.data.text.lines import say_once
-from tfmgpu.data.text.listed import NumberVocabulary
 from tfmgpu.data.text.recipe import seeded
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike, make_folder

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from tfmgpu import files
 from tfmgpu.data.text import vocabulary as ours
-from tfmgpu.data.text.listed import ByteVocabulary, ListedVocabulary, NumberVocabulary
+from tfmgpu.data.text.fixed_vocabularies import ByteVocabulary, ListedVocabulary, NumberVocabulary
 from tfmgpu.data.text.subwords import T2TSubwordVocabulary
 from tfmgpu.data.text.vocabulary import EOS_ID, PAD_ID
 from tfmgpu.errors import Error

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from tfmgpu import files
 from tfmgpu.errors import Error, unknown_name
-from tfmgpu.training.export.ctranslate import write_ctranslate2
 from tfmgpu.training.export.saved_model import write_saved_model
-from tfmgpu.training.runs import load_on_host
+from tfmgpu.training.loading import load_on_host
+from tfmgpu.training.plugin import plugin_class
 
 FORMAT_VERSION = 1
 _FORMATS = ("saved_model", "ctranslate2")
@@ -53,6 +53,7 @@ def export(
     if target.exists() and not _is_replaceable(target):
         raise Error(f"{target} holds files that no export wrote. Name a new or an empty folder.")
     run = load_on_host(output_dir, checkpoint, usr_dir)
+    plugin = plugin_class(run.config.kind)(run)
     # Staged inside the folder, which may be a mount point and so cannot be renamed.
     with (
         files.explaining_os_errors(target),
@@ -63,9 +64,9 @@ def export(
         fresh, old = (files.make_folder(Path(scratch, name)) for name in ("new", "old"))
         if format == "saved_model":
             with files.named_in_utf8(fresh) as place:
-                details = write_saved_model(run, place, decode_hparams, default_signature)
+                details = write_saved_model(plugin, place, decode_hparams, default_signature)
         else:
-            details = write_ctranslate2(run, fresh, quantization)
+            details = plugin.export_as(format, fresh, quantization)
         written = sorted(path.name for path in fresh.iterdir())
         description = {"format": format, "files": written, **details}
         for path in set(target.iterdir()) - {Path(scratch)}:

@@ -5,23 +5,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmgpu.errors import Error, unknown_name
-from tfmgpu.training.export import text_signatures
-from tfmgpu.training.runs import Run
+from tfmgpu.errors import unknown_name
+from tfmgpu.training.plugin import TrainerPlugin
 
 
 def write_saved_model(
-    run: Run, folder: Path, decode_hparams: Any, default_signature: str | None
+    plugin: TrainerPlugin,
+    folder: Path,
+    decode_hparams: str | dict[str, Any] | None,
+    default_signature: str | None,
 ) -> dict[str, Any]:
     """Write the model with all that comes before and after it, and describe its signature."""
     module = tf.Module()
-    module.weights = [variable.value for variable in run.model.variables]
-    if run._record.kind == "text":
-        functions = text_signatures.signatures(run, module, folder, decode_hparams)
-    elif decode_hparams:
-        raise Error(f"--decode_hparams means nothing to a run on {run._record.kind}. Leave it out.")
-    else:
-        functions = {"serving_default": run._serving_function()}
+    module.weights = [variable.value for variable in plugin.run.model.variables]
+    functions = plugin.signatures(module, folder, decode_hparams)
     if default_signature not in (None, *functions):
         raise unknown_name("signature", default_signature, functions)
     signatures = {name: function.get_concrete_function() for name, function in functions.items()}
@@ -33,6 +30,6 @@ def write_saved_model(
     }
 
 
-def _describe(tensor: Any) -> str:
+def _describe(tensor: tf.Tensor | tf.TensorSpec) -> str:
     sizes = ", ".join("?" if size is None else str(size) for size in tensor.shape)
     return f"{tensor.dtype.name} [{sizes}]"

@@ -1,0 +1,48 @@
+"""What the loop counts: steps, batches, tokens, and evaluations without progress."""
+
+import keras
+
+import tfmgpu
+from tests.training.cheap_model import CHEAP, Cheap
+from tests.training.runs import assert_same_ending, lines, toy_flags
+from tfmgpu.training.folder import RunFolder
+from tfmgpu.training.options import TrainOptions
+from tfmgpu.training.planning import trial_plan
+
+
+@tfmgpu.register_model
+def eight_steps_at_once(spec, hparams):
+    model = Cheap(spec, hparams)
+    model.compile(
+        keras.optimizers.SGD(keras.optimizers.schedules.ExponentialDecay(0.1, 10, 0.5)),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        steps_per_execution=8,
+    )
+    return model
+
+
+def test_steps_per_execution_changes_neither_the_steps_nor_the_batches(tmp_path):
+    flags = toy_flags(tmp_path, **CHEAP, cpu_devices=2, train_steps=5, log_every=1)
+    flags["model"] = "eight_steps_at_once"
+    parts = flags | {"output_dir": tmp_path / "parts"}
+    tfmgpu.train(**flags)
+    tfmgpu.train(**parts | {"train_steps": 2})
+    resumed = tfmgpu.train(**parts)
+    assert_same_ending(flags["output_dir"], parts["output_dir"])
+    optimizer = RunFolder(parts["output_dir"]).checkpoints.latest().groups["optimizer"]
+    assert [array for array in optimizer.values() if array.dtype.kind == "i"] == [5]
+
+    with trial_plan(TrainOptions.from_keywords(flags)) as plan:
+        weights = [weight for _, _, weight in plan.batches().take(5).as_numpy_iterator()]
+    assert [(line["examples"], line["tokens"]) for line in lines(resumed, "train")] == [
+        (sum(map(len, weights[:step])), sum(w.sum() for w in weights[:step]))
+        for step in range(1, 6)
+    ]
+
+
+def test_the_evaluation_at_max_time_does_not_count_towards_patience(tmp_path):
+    flags = toy_flags(tmp_path, **CHEAP, train_steps=20, eval_every=2, patience=2)
+    flags["hparams"] = "learning_rate_constant=0"  # The first dev loss stays the best.
+    tfmgpu.train(**flags | {"train_steps": 2})
+    tfmgpu.train(**flags, max_time="0.001s")
+    assert [line["step"] for line in lines(tfmgpu.train(**flags), "dev")] == [2, 3, 4, 6]

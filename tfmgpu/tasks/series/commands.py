@@ -1,0 +1,137 @@
+"""The commands on series."""
+
+import contextlib
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tfmgpu.cli import streams, text
+from tfmgpu.cli.output import Output
+from tfmgpu.cli.run_options import EvaluateOptions, PredictOptions
+from tfmgpu.cli.task_commands import Commands
+from tfmgpu.data.series.problem import READING
+from tfmgpu.data.series.sources import Series
+from tfmgpu.errors import Error
+from tfmgpu.log import log
+from tfmgpu.tasks.series.run import SeriesRun
+from tfmgpu.terminal import one_line
+from tfmgpu.training.options import ReadingOptions
+
+_ERRORS = ("mse", "mae", "baseline_mse", "baseline_mae")
+_UNITS = {"original": "the file's own units", "standardized": "standard deviations of training"}
+
+
+class SeriesCommands(Commands[SeriesRun]):
+    flags = ("plot", *READING)
+
+    def predict(self, options: PredictOptions, output: Output) -> None:
+        """Write the forecast as CSV, and as a picture."""
+        source, target, plot = options.decode_from_file, options.decode_to_file, _plot_path(options)
+        in_json = output.json and target in (None, "-")
+        with streams.output_stream(target, source) as stream, _as_file(source) as path:
+            run = self.open(options)
+            forecast, pasts, forecasts = run.forecasts(path, options.given(ReadingOptions))
+            if not in_json:
+                table = forecast.rename(columns=_as_text, index=_as_text)
+                table.to_csv(stream, float_format="%.10g", lineterminator="\n")
+        has_plot = _draw(pasts, forecasts, plot, options)
+        if output.json:
+            result = _as_json(forecast) if in_json else {"decode_to_file": target}
+            shown = str(plot) if has_plot else None
+            output.show({"rows": len(forecast), **result, "plot": shown}, text.scores)
+
+    def evaluate(self, options: EvaluateOptions) -> dict[str, Any]:
+        return self.open(options).evaluate(options.test, **options.given(ReadingOptions))
+
+    def describe_scores(self, result: dict[str, Any]) -> Iterator[str]:
+        words = ("targets", "units", "verdict", "beats_baseline")
+        yield from text.scores({key: value for key, value in result.items() if key not in words})
+        if len(result["targets"]) > 1:
+            rows = [
+                [
+                    name,
+                    *(f"{own[key]:.4g}" for key in _ERRORS),
+                    "yes" if own["beats_baseline"] else "no",
+                ]
+                for name, own in result["targets"].items()
+            ]
+            yield from ["", *text.table([["target", *_ERRORS, "beats_baseline"], *rows])]
+        yield f"\nThe errors are in {_UNITS[result['units']]}; the loss is standardised."
+        yield result["verdict"]
+
+    def describe_data(self, summary: dict[str, Any]) -> Iterator[str]:
+        yield from text.splits(summary)
+        window, horizon = summary["window"], summary["horizon"]
+        yield f"An example is {window:,} rows, and the {horizon:,} after them."
+
+
+def _plot_path(options: PredictOptions) -> Path:
+    """Return --plot, or else a place beside the CSV file or in the run."""
+    from tfmgpu.tasks.series import plot as plotting  # matplotlib is slow to import.
+
+    if options.plot is not None:
+        if (plot := plotting.check_path(options.plot)).resolve() in _series_files(options):
+            raise Error(f"--plot={options.plot} is a file of the series too. Name another.")
+        return plot
+    if (target := options.decode_to_file) and target != "-" and streams.is_replaceable(target):
+        return Path(target).expanduser().with_suffix(".png")
+    return Path(options.output_dir).expanduser() / "forecast.png"
+
+
+def _series_files(options: PredictOptions) -> list[Path]:
+    named = (options.decode_from_file, options.decode_to_file)
+    return [Path(name).expanduser().resolve() for name in named if name and name != "-"]
+
+
+def _draw(
+    pasts: list[Series], forecasts: list[pd.DataFrame], plot: Path, options: PredictOptions
+) -> bool:
+    """Write the plot, and say whether that worked. Only one that was asked for is required."""
+    from tfmgpu.tasks.series import plot as plotting  # matplotlib is slow to import.
+
+    try:
+        if options.plot is None:
+            is_ours = not plot.exists() or (plot.is_file() and plotting.is_forecast_plot(plot))
+            if not is_ours or plot.resolve() in _series_files(options):
+                raise Error(f"{plot} is another file. Name a place for the plot with --plot.")
+        plotting.draw(pasts, forecasts, plot)
+    except (Error, OSError) as error:
+        if options.plot is not None:
+            raise
+        log.warning("The forecast has no plot. %s", error)
+        return False
+    log.info("The plot is in %s.", plot)
+    return True
+
+
+@contextlib.contextmanager
+def _as_file(source: str | None) -> Iterator[str | Path | None]:
+    if source != "-":
+        yield source
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        with (path := Path(folder, "standard input")).open("wb") as file:
+            shutil.copyfileobj(sys.stdin.buffer, file)
+        yield path
+
+
+def _as_text(label: Any) -> Any:
+    """Keep a terminal from acting on a name, and a spreadsheet from taking it for a formula."""
+    if not isinstance(label, str):
+        return label
+    name = one_line(label)
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
+
+
+def _as_json(forecast: pd.DataFrame) -> dict[str, Any]:
+    levels = forecast.index.to_frame().to_dict("list")
+    plain = {
+        name: [v.isoformat() if hasattr(v, "isoformat") else v for v in values]
+        for name, values in levels.items()
+    }
+    return {**plain, "forecast": forecast.to_dict("list")}

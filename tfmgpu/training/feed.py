@@ -1,0 +1,27 @@
+"""The training batches on their way to the devices, each with its counts."""
+
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from tfmgpu.data import Problem
+from tfmgpu.distribute import Team
+from tfmgpu.distribute.batches import Batch
+from tfmgpu.distribute.strategy import Strategy
+
+
+def counted_batches(
+    dataset: tf.data.Dataset, problem: Problem, strategy: Strategy, process_group: Team
+) -> Iterator[tuple[Batch, dict[str, tf.Tensor]]]:
+    """Return this worker's batches as the step takes them, with their examples and tokens.
+
+    The input pipeline counts on the host, before a batch is cut into shards. The counts are
+    scalars, which every shard carries whole, so no batch is read back from a device.
+    """
+    as_written = tf.autograph.experimental.do_not_convert  # Converting takes half a second.
+    counted = dataset.map(as_written(lambda *batch: (batch, problem.count(batch))))
+    if process_group.size > 1:
+        fed = strategy.distribute_own_rows(counted)
+    else:
+        fed = strategy._feed(counted, prefetched=True)
+    return ((batch, strategy.experimental_local_results(counts)[0]) for batch, counts in fed)

@@ -1,0 +1,71 @@
+"""How a task's numbers and samples are shown. Imports no TensorFlow."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import jinja2
+from markupsafe import Markup
+
+from tfmgpu import registry
+
+
+class Score(NamedTuple):
+    """The dev score that users go by.
+
+    Attributes:
+        key: Its name in the dev lines of `metrics.jsonl`.
+        label: Its name for people.
+        format: Its format specification in progress lines, such as ".1%".
+    """
+
+    key: str
+    label: str
+    format: str = ".4g"
+
+
+class Section(NamedTuple):
+    """A part of the report. Text that is not `Markup` is escaped."""
+
+    title: str
+    body: str
+
+    @classmethod
+    def table(cls, title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> Self:
+        """Return a section that holds one table."""
+        template = Path(__file__).with_name("table.html.jinja")
+        return cls(title, render(template, header=header, rows=rows))
+
+
+class Reporter:
+    """What the progress lines and the report show of a task. It must not import TensorFlow.
+
+    Attributes:
+        unit: What `batch_size` and the speed count; a key of `Problem.count`.
+        score: The dev score that is shown beside the loss, if any.
+    """
+
+    unit = "examples"
+    score: Score | None = None
+
+    def sections(self, samples: dict[str, Any]) -> Iterable[Section]:
+        """Return the report's sections on what `TrainerPlugin.dev_samples` gave."""
+        return ()
+
+
+def reporter_for(kind: str) -> Reporter:
+    """Return the reporter for a `Problem.kind`."""
+    return registry.task(kind).reporter()
+
+
+def render(template: Path, **values: object) -> Markup:
+    """Fill in a Jinja template. Values are escaped unless they are `Markup`."""
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(template.parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: ", ".join(map(str, value)) if isinstance(value, list) else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return Markup(templates.get_template(template.name).render(values))
