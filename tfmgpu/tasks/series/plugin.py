@@ -53,19 +53,14 @@ class SeriesPlugin(TrainerPlugin[SeriesRun, TimeSeriesProblem]):
         """Return the dev split's first forecasts, laid end to end, beside the truth."""
         windows = problem.stored_windows("eval", data_dir).end_to_end(_SAMPLE_ROWS)
         rows = (windows.origins[:, None] + np.arange(windows.horizon)).ravel()[:_SAMPLE_ROWS]
-        outputs = np.concatenate(
-            [self.run.standardized_forecast(x) for x, _, _ in self.run.batches_of(windows)]
-        )
-        forecast = self.run.scaler.decode(np.concatenate(outputs)[: len(rows)])
-        truth = self.run.scaler.decode(windows.values[rows, : self.run.spec.num_targets]).astype(
-            object
-        )
+        run, scaler = self.run, self.run.scaler
+        outputs = [run.standardized_forecast(x) for x, _, _ in run.batches_of(windows)]
+        forecast = scaler.decode(np.concatenate(np.concatenate(outputs))[: len(rows)])
+        truth = scaler.decode(windows.values[rows, : run.spec.num_targets]).astype(object)
         truth[~windows.known[rows]] = None
         dates = windows.dates[rows]
         x = rows - rows[0] if np.isnat(dates).any() else np.datetime_as_string(dates, "s")
-        lines = zip(
-            self.run.scaler.target_names, truth.T.tolist(), forecast.T.tolist(), strict=True
-        )
+        lines = zip(scaler.target_names, truth.T.tolist(), forecast.T.tolist(), strict=True)
         samples = [{"target": n, "x": x.tolist(), "truth": t, "forecast": f} for n, t, f in lines]
         return {"forecasts": samples[:_SAMPLE_TARGETS]}
 
