@@ -21,5 +21,5 @@ with strategy.scope():
     )
     model.compile(keras.optimizers.Adam(0.02), "mse")
 model.fit(x, np.sin(x), batch_size=64, epochs=5, verbose=2)  # Only worker 0 shows progress.
-if strategy.team.is_chief:
+if strategy.process_group.is_chief:
     model.save("sine.keras")

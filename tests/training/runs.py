@@ -52,7 +52,7 @@ def lines(run, split):
 
 def assert_same_ending(first_dir, second_dir, tolerance=0):
     one, other = (RunFolder(path).checkpoints.latest() for path in (first_dir, second_dir))
-    assert one.position.step == other.position.step
+    assert one.state.step == other.state.step
     for group in ("model", "optimizer"):
         for name, array in one.groups[group].items():
             if array.dtype.kind == "f" or not tolerance:

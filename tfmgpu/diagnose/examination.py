@@ -13,7 +13,7 @@ import tensorflow as tf
 from tfmgpu.devices import training_devices
 from tfmgpu.diagnose.diagnosis import Diagnosis
 from tfmgpu.diagnose.gpu_faults import gpu_faults
-from tfmgpu.distribute import batches, join_cluster
+from tfmgpu.distribute import ProcessGroup, Strategy, batches, join_cluster
 from tfmgpu.distribute.batches import Batch
 from tfmgpu.distribute.collectives.timing import count_bytes, timed
 from tfmgpu.distribute.compat import keras_internals
@@ -49,22 +49,23 @@ def doctor(
         raise Error("doctor opens scopes itself. Call it outside any strategy's scope.")
     if batch_size is not None:
         require_int("batch_size", batch_size)
-    names, team = training_devices(devices), join_cluster()
+    names, process_group = training_devices(devices), join_cluster()
     try:
         dataset = keras_internals.as_dataset(x, y, batch_size)
     except ValueError as error:
         raise Error(f"doctor cannot use this data: {error}") from error
-    return examine(build_model, dataset, names, shares=len(names) * team.size)
+    return examine(build_model, dataset, names, process_group, len(names) * process_group.size)
 
 
 def examine(
     build_model: Callable[[], keras.Model],
     dataset: Iterable[Batch],
     devices: list[str],
+    process_group: ProcessGroup,
     shares: int,
     count: Callable[[Batch], int] = batches.count_rows,
     *,
-    split: Any = None,
+    split: Strategy | None = None,
     gradient_dtype: str | None = None,
     periodic: dict[str, Any] | None = None,
 ) -> Diagnosis:
@@ -80,7 +81,7 @@ def examine(
         gradient_dtype: What gradients are exchanged in.
         periodic: The keywords that a periodic strategy would get.
     """
-    team, findings = join_cluster(), list(gpu_faults(devices))
+    findings = list(gpu_faults(devices))
     log.info("Timing the input pipeline.")
     drawn, input_seconds = _time_input(dataset)
     shards = [batches.shard(batches.as_tensors(batch), 0, shares) for batch in drawn]
@@ -94,12 +95,12 @@ def examine(
         timed_devices = devices[:1] if shares_cores else devices
         strategies = [make_local_strategy("mirrored", [device], {}) for device in timed_devices]
     models = [_built(build_model, strategy) for strategy in strategies]
-    step_seconds = dict(zip(labels, itertools.cycle(_time_steps(models, shards))))
+    step_seconds = dict(zip(labels, itertools.cycle(_time_steps(models, shards, process_group))))
 
     exchange = periodic_exchange = averaging = None
-    if len(labels) * team.size > 1:
+    if len(labels) * process_group.size > 1:
         log.info("Timing the exchange of gradients.")
-        link = make_strategy("mirrored", devices, {})
+        link = make_strategy("mirrored", devices, {}, process_group)
         seconds_in = functools.cache(lambda dtype: link.time_all_reduce(models[0], dtype))
         exchange = seconds_in(gradient_dtype)
         periodic_exchange, averaging = _time_periodic(seconds_in, models[0], periodic or {})
@@ -111,8 +112,8 @@ def examine(
             "The predictions are for devices with cores of their own."
         )
 
-    reports = team.gather([step_seconds, input_seconds, findings])
-    names = [f"worker {rank}, " * (team.size > 1) for rank in range(team.size)]
+    reports = process_group.gather([step_seconds, input_seconds, findings])
+    names = [f"worker {rank}, " * (process_group.size > 1) for rank in range(process_group.size)]
     by_worker = list(zip(names, reports, strict=True))
     return Diagnosis(
         step_seconds={name + k: s for name, own in by_worker for k, s in own[0].items()},
@@ -121,8 +122,8 @@ def examine(
         averaging_seconds=averaging,
         periodic_exchange_seconds=periodic_exchange,
         gradient_bytes=count_bytes(models[0].trainable_weights, gradient_dtype),
-        batch=statistics.mean(team.gather(statistics.mean(map(count, shards)))),
-        workers=team.size,
+        batch=statistics.mean(process_group.gather(statistics.mean(map(count, shards)))),
+        workers=process_group.size,
         findings=tuple(
             dict.fromkeys(
                 finding if all(finding in other[2] for other in reports) else name + finding
@@ -151,7 +152,7 @@ def _time_input(dataset: Iterable[Batch]) -> tuple[list[Batch], float]:
     return drawn[: max(1, count)], seconds
 
 
-def _built(build_model: Callable[[], keras.Model], strategy: Any) -> keras.Model:
+def _built(build_model: Callable[[], keras.Model], strategy: Strategy) -> keras.Model:
     with strategy.scope():
         model = build_model()
     if not isinstance(model, keras.Model) or not model.compiled:
@@ -161,7 +162,7 @@ def _built(build_model: Callable[[], keras.Model], strategy: Any) -> keras.Model
     return model
 
 
-def _time_steps(models: list[keras.Model], shards: list[Batch]) -> list[float]:
+def _time_steps(models: list[keras.Model], shards: list[Batch], process_group: ProcessGroup) -> list[float]:
     """Return each model's usual seconds for a step. They take turns, so that noise hits all."""
 
     def step(model: keras.Model, shard: Batch) -> float:
@@ -170,7 +171,7 @@ def _time_steps(models: list[keras.Model], shards: list[Batch]) -> list[float]:
     shapes = {str([t.shape for t in tf.nest.flatten(s) if t is not None]): s for s in shards}
     for model, shard in itertools.product(models, [*shapes.values(), shards[0]]):
         step(model, shard)
-    join_cluster().gather(None)  # Workers that share a host slow each other, as in training.
+    process_group.gather(None)  # Workers that share a host slow each other, as in training.
     rounds, start = [], time.perf_counter()
     for shard in itertools.cycle(shards):
         rounds.append([step(model, shard) for model in models])

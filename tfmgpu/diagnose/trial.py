@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfmgpu.distribute import Strategy
 from tfmgpu.distribute.batches import Batch
 from tfmgpu.distribute.compat import keras_internals
 from tfmgpu.errors import Error
@@ -44,7 +45,7 @@ def full_precision() -> Iterator[None]:
         tf.config.experimental.enable_tensor_float_32_execution(was_on)
 
 
-def prepare(build_model: Callable[[], keras.Model], batch: Batch, strategy: Any) -> keras.Model:
+def prepare(build_model: Callable[[], keras.Model], batch: Batch, strategy: Strategy | None) -> keras.Model:
     """Return a new model, built for `batch`, in the strategy's scope if there is one."""
     policy = keras.config.dtype_policy()
     try:
@@ -71,7 +72,7 @@ def train(model: keras.Model, start: list[np.ndarray], batches: Sequence[Batch])
     model.set_weights(start)
     with keras_internals.no_random_draws():
         logs = [model.train_on_batch(*batch, return_dict=True) for batch in batches]
-    if hasattr(model.distribute_strategy, "synchronize"):
+    if isinstance(model.distribute_strategy, Strategy):
         model.distribute_strategy.synchronize(model)
     return Trial(model, model.get_weights(), logs)
 

@@ -53,7 +53,7 @@ def mean_of(folder: RunFolder, steps: Sequence[int]) -> Checkpoint:
         name: (total / len(steps)).astype(weights[name].dtype) for name, total in sums.items()
     }
     checkpoint.groups.pop("strategy", None)  # Replicas' own weights would override the mean.
-    checkpoint.position.best_step = checkpoint.position.best_loss = None
+    checkpoint.state.best_step = checkpoint.state.best_loss = None
     return checkpoint
 
 
@@ -71,5 +71,5 @@ def write_run(origin: RunFolder, destination: files.PathLike, checkpoint: Checkp
             with files.replacing(folder.path / name) as temporary:
                 shutil.copyfile(origin.path / name, temporary)
         folder.write_record(record)
-        folder.publish(checkpoint, record, averaged_steps=[checkpoint.position.step])
+        folder.publish(checkpoint, record, averaged_steps=[checkpoint.state.step])
         folder.checkpoints.write(checkpoint)

@@ -21,7 +21,7 @@ Arrays = dict[str, np.ndarray]
 
 
 @dataclass
-class Position:
+class TrainState:
     """How far training has come."""
 
     step: int = 0
@@ -37,24 +37,24 @@ class Position:
 
 @dataclass
 class Checkpoint:
-    """A position, and arrays in named groups: model, optimizer, seeds, loss_scale, strategy.
+    """A train state, and arrays in named groups: model, optimizer, seeds, loss_scale, strategy.
 
     A group's arrays are in the order that its variables had.
     """
 
-    position: Position
+    state: TrainState
     groups: dict[str, Arrays]
     by_name: bool = True  # Version 1 only numbered its arrays.
 
     @classmethod
-    def of(cls, model: keras.Model, position: Position) -> "Checkpoint":
+    def of(cls, model: keras.Model, state: TrainState) -> "Checkpoint":
         # Between two averagings this also fetches the means, so they cross the link only once.
-        state = model.distribute_strategy.state(model)
+        of_strategy = model.distribute_strategy.state(model)
         groups = {
             group: {name: variable.numpy() for name, variable in variables.items()}
             for group, variables in _variables(model).items()
         }
-        return cls(position, groups | {"strategy": state})
+        return cls(state, groups | {"strategy": of_strategy})
 
     def is_finite(self) -> bool:
         return all(np.isfinite(a).all() for a in self.groups["model"].values() if is_float(a))
@@ -105,14 +105,14 @@ class Checkpoint:
             log.warning(
                 "The model's layers are in another order than at step %d, so training goes on "
                 "from the replicas' mean, without their own values or the outer momentum.",
-                self.position.step,
+                self.state.step,
             )
             return {}
         return state
 
     def _misfit(self, group: str, reason: str) -> Error:
         return Error(
-            f"The checkpoint of step {self.position.step} does not fit the {group}, whose code "
+            f"The checkpoint of step {self.state.step} does not fit the {group}, whose code "
             f"has changed since: {reason}. Restore that code, or train in a new --output_dir."
         )
 
@@ -150,7 +150,7 @@ def _pack(checkpoint: Checkpoint) -> dict[str, Any]:
     foreign = {name: array for name, array in arrays.items() if array.dtype.isbuiltin == 2}
     header = {
         "format_version": FORMAT_VERSION,
-        **dataclasses.asdict(checkpoint.position),
+        **dataclasses.asdict(checkpoint.state),
         "arrays": len(arrays),
         "by_name": checkpoint.by_name,
         "dtypes": {name: array.dtype.name for name, array in foreign.items()},
@@ -176,7 +176,7 @@ def _unpack(file: Path, archive: Mapping[str, np.ndarray]) -> Checkpoint:
         group, name = member.split("/", 1)
         groups.setdefault(group, {})[name] = array
     by_name = header.pop("by_name")
-    return Checkpoint(Position(**header), groups, by_name)
+    return Checkpoint(TrainState(**header), groups, by_name)
 
 
 class _Damaged(Error):
@@ -195,7 +195,7 @@ class Checkpoints:
 
     def write(self, checkpoint: Checkpoint) -> None:
         files.make_folder(self.path)
-        with files.replacing(self._file(checkpoint.position.step)) as temporary:
+        with files.replacing(self._file(checkpoint.state.step)) as temporary:
             np.savez(temporary, allow_pickle=False, **_pack(checkpoint))
 
     def read(self, step: int) -> Checkpoint:
@@ -224,8 +224,8 @@ class Checkpoints:
         """Return the checkpoint that `best`, `latest` or a step names."""
         if which in ("best", "latest"):
             latest = self.latest()
-            best = latest.position.best_step
-            if which == "latest" or best in (None, latest.position.step):
+            best = latest.state.best_step
+            if which == "latest" or best in (None, latest.state.step):
                 return latest
             which = str(best)
         if not str(which).isdecimal() or int(which) not in self.steps():
@@ -233,10 +233,10 @@ class Checkpoints:
             raise Error(f"There is no checkpoint {which!r} in {self.path}. Choose from: {choices}.")
         return self.read(int(which))
 
-    def prune(self, keep: int, position: Position) -> None:
-        """Delete all but the best and the `keep` latest up to this position."""
-        for step in [step for step in self.steps() if step <= position.step][:-keep]:
-            if step != position.best_step:
+    def prune(self, keep: int, state: TrainState) -> None:
+        """Delete all but the best and the `keep` latest up to the current step."""
+        for step in [step for step in self.steps() if step <= state.step][:-keep]:
+            if step != state.best_step:
                 self._file(step).unlink()
 
     def _file(self, step: int) -> Path:

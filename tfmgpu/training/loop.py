@@ -13,24 +13,24 @@ import tensorflow as tf
 
 from tfmgpu.data import Problem
 from tfmgpu.devices import memory
-from tfmgpu.distribute import join_cluster
 from tfmgpu.errors import Error
 from tfmgpu.files import make_folder, named_in_utf8
 from tfmgpu.log import log
-from tfmgpu.models.objectives import objective_for
-from tfmgpu.training.checkpoints import Checkpoint, Position
+from tfmgpu.training.checkpoints import Checkpoint, TrainState
+from tfmgpu.training.feed import counted_batches
 from tfmgpu.training.folder import RunFolder
 from tfmgpu.training.metrics import MetricsLog
-from tfmgpu.training.options import KEEP_CHECKPOINTS, Cadence
+from tfmgpu.training.options import KEEP_CHECKPOINTS, Intervals
 from tfmgpu.training.plan import Plan
+from tfmgpu.training.plugin import TrainerPlugin
+from tfmgpu.training.profiler import StepProfiler
 from tfmgpu.training.progress import ProgressDisplay, describe_dev
-from tfmgpu.training.runs import Run
+from tfmgpu.training.reporter import reporter_for
 from tfmgpu.training.signals import deferred_signals
-from tfmgpu.training.watch import Watch
 
 
 class Loop:
-    """Trains a built model from `position` to the plan's last step.
+    """Trains a built model from `state` to the plan's last step.
 
     In a cluster every worker runs one, and they take each decision together. The chief alone
     writes checkpoints.
@@ -38,21 +38,27 @@ class Loop:
 
     def __init__(
         self,
-        trained: Run,
+        plugin: TrainerPlugin,
         plan: Plan,
         folder: RunFolder,
-        position: Position,
+        state: TrainState,
         callbacks: Sequence[keras.callbacks.Callback],
     ) -> None:
-        self.trained, self.model, self.plan, self.folder = trained, trained.model, plan, folder
-        self.team = join_cluster()
-        self.unit = objective_for(plan.record.kind).unit
-        self.position, self.last_step = position, plan.record.train_steps
-        cadence = Cadence(**plan.record.cadence)
-        self.log_every, self.patience = cadence.log_every or 100, cadence.patience
-        self.keep_checkpoints = cadence.keep_checkpoints or KEEP_CHECKPOINTS
-        self.eval_every = cadence.eval_every or min(max(round(self.last_step // 10, -2), 100), 2000)
-        self.save_every = cadence.save_every or self.eval_every
+        self.plugin = plugin
+        self.model = plugin.run.model
+        self.plan = plan
+        self.folder = folder
+        self.process_group = plan.process_group
+        self.reporter = reporter_for(plan.config.kind)
+        self.state = state
+        self.last_step = plan.config.train_steps
+        intervals = Intervals(**plan.config.cadence)
+        self.log_every = intervals.log_every or 100
+        a_tenth = min(max(round(self.last_step // 10, -2), 100), 2000)
+        self.eval_every = intervals.eval_every or a_tenth
+        self.save_every = intervals.save_every or self.eval_every
+        self.keep_checkpoints = intervals.keep_checkpoints or KEEP_CHECKPOINTS
+        self.patience = intervals.patience
         self.callbacks = keras.callbacks.CallbackList(
             list(callbacks),
             model=self.model,
@@ -67,52 +73,45 @@ class Loop:
 
     def run(self, batches: tf.data.Dataset, seconds: float, profile: bool = False) -> None:
         """Train until there is a reason to stop, which the passing of `seconds` is too."""
-        position = self.position
-        self.began = time.monotonic() - position.wall_s
+        state = self.state
+        self.began = time.monotonic() - state.wall_s
         self.deadline = time.monotonic() + seconds
         with contextlib.ExitStack() as stack:
             events = stack.enter_context(named_in_utf8(make_folder(self.folder.events_dir)))
             self.metrics = MetricsLog(
-                self.folder.metrics_file, events, position.step, position.wall_s
+                self.folder.metrics_file, events, state.step, state.wall_s
             )
             stack.callback(self.metrics.close)
             if reason := self._finished():
-                log.info(f"Nothing to do at step {position.step:,}: {reason}.")
+                log.info(f"Nothing to do at step {state.step:,}: {reason}.")
                 return
             # A worker that died at once could cut off another, still fetching its last message.
-            self.signals = stack.enter_context(deferred_signals(self.team.leave))
+            self.signals = stack.enter_context(deferred_signals(self.process_group.leave))
             self.display = stack.enter_context(
-                ProgressDisplay(position.step, self.last_step, self.unit)
+                ProgressDisplay(state.step, self.last_step, self.reporter.unit)
             )
-            batches, self.next_counts = _counted(batches, self.plan.problem)
-            self.watch = Watch(
-                iter(self._feed(batches)),
-                self.model,
-                events / "train" if profile and self.team.is_chief else None,
+            self.batches = counted_batches(
+                batches, self.plan.problem, self.model.distribute_strategy, self.process_group
             )
-            stack.callback(self.watch.close)
+            profile_dir = events / "train" if profile and self.process_group.is_chief else None
+            self.profiler = StepProfiler(self.model, self.process_group, profile_dir)
+            stack.callback(self.profiler.close)
             try:
                 self._train()
             except KeyboardInterrupt:
                 kept = _what_is_kept(self.folder.checkpoints.steps())
-                log.warning(f"Stopped at step {position.step:,} without saving. {kept}")
+                log.warning(f"Stopped at step {state.step:,} without saving. {kept}")
                 raise
 
-    def _feed(self, batches: tf.data.Dataset) -> Any:
-        strategy = self.model.distribute_strategy
-        if self.team.size > 1:
-            return strategy.distribute_own_rows(batches)
-        return strategy.prefetch(batches, on_host=False)
-
     def _train(self) -> None:
-        position = self.position
+        state = self.state
         self.model.make_train_function()
         self.model.stop_training = False
         self.callbacks.on_train_begin()
-        self.callbacks.on_epoch_begin(position.step // self.eval_every)
+        self.callbacks.on_epoch_begin(state.step // self.eval_every)
         while True:
             self._steps()
-            step, (reason, interruption) = position.step, self._agree_on_stopping()
+            step, (reason, interruption) = state.step, self._agree_on_stopping()
             if step % self.log_every == 0 or reason:
                 self._log_training()
             if step % self.eval_every == 0 or reason:
@@ -120,10 +119,10 @@ class Loop:
                 reason, interruption = self._agree_on_stopping()
                 if not reason:
                     self.callbacks.on_epoch_begin(step // self.eval_every)
-            if step % self.save_every == 0 or step == position.best_step or reason or interruption:
+            if step % self.save_every == 0 or step == state.best_step or reason or interruption:
                 self._save()
             if interruption:
-                self.team.gather(None)  # Nobody leaves before the chief has saved.
+                self.process_group.gather(None)  # Nobody leaves before the chief has saved.
                 log.warning(f"Interrupted. Saved step {step:,}; the same command goes on from it.")
                 self.signals.append(interruption)  # Another worker may have got it.
                 return
@@ -133,44 +132,53 @@ class Loop:
                 return
 
     def _steps(self) -> None:
-        """Take a step; or in a cluster, all that need no word from the other workers."""
-        position, started = self.position, time.monotonic()
+        """Take a step; or in a cluster, all that need no communication between workers."""
+        state, started = self.state, time.monotonic()
         counts: collections.Counter[str] = collections.Counter()
         while True:
-            batch = position.step % self.eval_every
+            batch = state.step % self.eval_every
             self.callbacks.on_train_batch_begin(batch)
-            self.logs = self.watch.step()
+            counts.update(self._step())
             self.steps_in_logs += 1
-            position.step += 1
-            position.epoch += 1 / self.plan.record.steps_per_epoch
-            counts.update({name: int(count) for name, count in self.next_counts().items()})
+            state.step += 1
+            state.epoch += 1 / self.plan.config.steps_per_epoch
             self.callbacks.on_train_batch_end(batch, self.logs)
             if self._must_meet():
                 break
-        reports = self.team.gather([float(self.logs["loss"]), counts])
+        reports = self.process_group.gather([float(self.logs["loss"]), counts])
         loss = sum(own_loss for own_loss, _ in reports) / len(reports)
         if not math.isfinite(loss):
             raise self._diverged(f"The loss is {loss}")
         done = {name: sum(own[name] for _, own in reports) for name in counts}
-        position.totals = {name: position.totals.get(name, 0) + n for name, n in done.items()}
-        self.display.count(position.step, done[self.unit], time.monotonic() - started)
-        if self.display.due(position.step):
-            self.display.show(position.step, loss)
+        state.totals = {name: state.totals.get(name, 0) + n for name, n in done.items()}
+        self.display.count(state.step, done[self.reporter.unit], time.monotonic() - started)
+        if self.display.due(state.step):
+            self.display.show(state.step, loss)
+
+    def _step(self) -> dict[str, int]:
+        """Train on the next batch, and return its counts."""
+        with self.profiler.step():
+            with self.profiler.waiting_for_input():
+                batch, counts = next(self.batches)
+            # One batch at a time, whatever the model's `steps_per_execution`.
+            self.logs = self.model.train_function(iter([batch]))
+            float(self.logs["loss"])  # Waits for the devices.
+        return {name: int(count) for name, count in counts.items()}
 
     def _must_meet(self) -> bool:
         # Between two averagings, meeting would make the faster worker wait at every step.
-        step, periods = self.position.step, (self.log_every, self.eval_every, self.save_every)
+        step, periods = self.state.step, (self.log_every, self.eval_every, self.save_every)
         return (
-            self.team.size == 1
+            self.process_group.size == 1
             or not self.model.distribute_strategy.is_between_averagings(self.model)
             or step >= self.last_step
             or any(step % period == 0 for period in periods)
         )
 
     def _finished(self) -> str | None:
-        if self.position.step >= self.last_step:
+        if self.state.step >= self.last_step:
             return "the run is complete; a higher --train_steps goes on"
-        if self.patience and self.position.evaluations_since_best >= self.patience:
+        if self.patience and self.state.evaluations_since_best >= self.patience:
             return f"the dev loss has not improved within --patience={self.patience} evaluations"
         return None
 
@@ -181,59 +189,62 @@ class Loop:
             reason = reason or "--max_time has passed; the same command goes on"
         if self.model.stop_training:
             reason = reason or "a callback asked to stop"
-        reasons, signals = zip(*self.team.gather([reason, sum(self.signals[:1])]), strict=True)
+        reasons, signals = zip(
+            *self.process_group.gather([reason, sum(self.signals[:1])]), strict=True
+        )
         return next(filter(None, reasons), None), next(filter(None, signals), None)
 
     def _collect_logs(self) -> None:
-        """Move Keras's running means into the position, where evaluation cannot reset them."""
-        sums, steps = self.position.unlogged_sums, self.steps_in_logs
+        """Move Keras's running means into the state, where evaluation cannot reset them."""
+        sums, steps = self.state.unlogged_sums, self.steps_in_logs
         if steps:
             self.model.distribute_strategy.combine_metrics(self.model)
         for name, mean in self.model.get_metrics_result().items() if steps else ():
             sums[name] = sums.get(name, 0.0) + float(mean) * steps
-        self.position.unlogged_steps += steps
+        self.state.unlogged_steps += steps
         if steps:
             self.means = {
-                name: total / self.position.unlogged_steps for name, total in sums.items()
+                name: total / self.state.unlogged_steps for name, total in sums.items()
             }
         self.steps_in_logs = 0
         self.model.reset_metrics()
 
     def _log_training(self) -> None:
         self._collect_logs()
-        position = self.position
-        position.unlogged_sums, position.unlogged_steps = {}, 0
+        state = self.state
+        state.unlogged_sums, state.unlogged_steps = {}, 0
         # float16 overflows now and then by design, and JSON has no infinity.
         norm = float(self.logs.get("gradient_norm", math.nan))
         self._write(
             "train",
             **self.means,
-            epoch=round(position.epoch, 6),
+            epoch=round(state.epoch, 6),
             learning_rate=float(self.model.optimizer.learning_rate),
             gradient_norm=norm if math.isfinite(norm) else None,
-            devices=len(self.plan.devices) * self.team.size,
-            **position.totals,
+            devices=len(self.plan.devices) * self.process_group.size,
+            **state.totals,
             **{memory.peak_key(device): size for device, size in self._peaks().items()},
         )
 
     def _evaluate(self) -> None:
-        position, plan, dev = self.position, self.plan, {}
+        state, plan, dev = self.state, self.plan, {}
         self._collect_logs()
         plan.check_data()
         if plan.problem.has_split("eval", plan.data_dir):
-            dev = self.team.gather(self._shown(self.trained._dev_scores))[0]
+            dev = self.process_group.gather(self._shown(self.plugin.dev_scores))[0]
             self.model.reset_metrics()
             if not math.isfinite(dev["loss"]):
                 raise self._diverged(f"The dev loss is {dev['loss']}")
-            position.evaluations_since_best += 1
-            if position.best_loss is None or dev["loss"] < position.best_loss:
-                position.best_step, position.best_loss = position.step, dev["loss"]
-                position.evaluations_since_best = 0
-                self.samples = self._shown(self.trained._dev_samples)
+            if state.step % self.eval_every == 0:  # Not the extra one where training stops.
+                state.evaluations_since_best += 1
+            if state.best_loss is None or dev["loss"] < state.best_loss:
+                state.best_step, state.best_loss = state.step, dev["loss"]
+                state.evaluations_since_best = 0
+                self.samples = self._shown(self.plugin.dev_samples)
             self._write("dev", **dev)
             log.info(
-                f"step {position.step:,}  {describe_dev(dev)}"
-                + ("  (best loss so far)" if position.best_step == position.step else "")
+                f"step {state.step:,}  {describe_dev(dev, self.reporter.score)}"
+                + ("  (best loss so far)" if state.best_step == state.step else "")
             )
         if peaks := self._peaks():
             sizes = (
@@ -241,64 +252,50 @@ class Loop:
             )
             log.info(f"Peak memory: {', '.join(sizes)}.")
         logs = self.means | {f"val_{name}": value for name, value in dev.items()}
-        self.callbacks.on_epoch_end((position.step - 1) // self.eval_every, logs)
+        self.callbacks.on_epoch_end((state.step - 1) // self.eval_every, logs)
 
     def _shown(self, work: Callable[[Problem, Path], dict[str, Any]]) -> dict[str, Any]:
         """Do a part of an evaluation, with signs of progress if it is slow."""
-        before = self.trained._batches_scored
+        before = self.plugin.run.batches_scored
         with self.display.evaluating(
-            self.position.step, lambda: self.trained._batches_scored - before
+            self.state.step, lambda: self.plugin.run.batches_scored - before
         ):
             return work(self.plan.problem, self.plan.data_dir)
 
     def _save(self) -> None:
-        position = self.position
+        state = self.state
         self._collect_logs()
-        position.wall_s = time.monotonic() - self.began
+        state.wall_s = time.monotonic() - self.began
         self.model.distribute_strategy.check_replicas(self.model)
-        checkpoint = Checkpoint.of(self.model, position)
+        checkpoint = Checkpoint.of(self.model, state)
         if not checkpoint.is_finite():
             raise self._diverged("The weights are not finite")
-        if not self.team.is_chief:
+        if not self.process_group.is_chief:
             return
-        if position.best_step == position.step:
-            self.folder.write_samples(position.step, self.samples)
+        if state.best_step == state.step:
+            self.folder.write_samples(state.step, self.samples)
         self.folder.checkpoints.write(checkpoint)
-        if position.best_step in (None, position.step):
-            self.folder.publish(checkpoint, self.plan.record)
-        self.folder.checkpoints.prune(self.keep_checkpoints, position)
+        if state.best_step in (None, state.step):
+            self.folder.publish(checkpoint, self.plan.config)
+        self.folder.checkpoints.prune(self.keep_checkpoints, state)
 
     def _peaks(self) -> dict[str, int]:
         return memory.peak_bytes(self.plan.devices)
 
     def _write(self, split: str, **values: Any) -> None:
         wall_s = round(time.monotonic() - self.began, 3)
-        self.metrics.write({"split": split, "step": self.position.step, "wall_s": wall_s, **values})
+        self.metrics.write({"split": split, "step": self.state.step, "wall_s": wall_s, **values})
 
     def _diverged(self, what: str) -> Error:
-        kept = _what_is_kept(self.team.gather(self.folder.checkpoints.steps())[0])
-        rate = "learning_rate" + "_constant" * ("learning_rate_constant" in self.plan.hparams)
+        kept = _what_is_kept(self.process_group.gather(self.folder.checkpoints.steps())[0])
+        rate = "learning_rate_constant"
+        if rate not in self.plan.hparams:
+            rate = "learning_rate"
         return Error(
-            f"{what} at step {self.position.step}, so training has stopped. {kept} Try again "
+            f"{what} at step {self.state.step}, so training has stopped. {kept} Try again "
             f"with a lower {rate}, or with clip_grad_norm=1, in --hparams."
         )
 
 
 def _what_is_kept(steps: Sequence[int]) -> str:
     return f"The checkpoint of step {steps[-1]:,} is kept." if steps else "Nothing was saved."
-
-
-def _counted(
-    batches: tf.data.Dataset, problem: Problem
-) -> tuple[tf.data.Dataset, Callable[[], Any]]:
-    """Queue each batch's totals on its way to the devices, so that none need be fetched back."""
-    as_written = tf.autograph.experimental.do_not_convert  # Converting takes half a second.
-    names = list(batches.map(as_written(lambda *batch: problem.count(batch))).element_spec)
-    with tf.device("CPU:0"):
-        queue = tf.queue.FIFOQueue(-1, [tf.int64] * len(names), names=names)
-
-    def note(*batch: Any) -> Any:
-        queue.enqueue(problem.count(batch))
-        return batch
-
-    return batches.map(as_written(note)), queue.dequeue

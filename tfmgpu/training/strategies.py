@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfmgpu import distribute
-from tfmgpu.distribute.strategy import on_this_host
+from tfmgpu.distribute.strategy import Strategy, on_this_host
 from tfmgpu.errors import Error, unknown_name
 from tfmgpu.training.options import STRATEGIES
 
@@ -27,9 +27,14 @@ def fitted_frequency(smallest: int) -> int:
     return next((n for n in _ROUND_LENGTHS if n >= smallest), 100 * math.ceil(smallest / 100))
 
 
-def make_strategy(name: str, devices: Sequence[str], keywords: dict[str, Any]) -> Any:
+def make_strategy(
+    name: str,
+    devices: Sequence[str],
+    keywords: dict[str, Any],
+    process_group: distribute.ProcessGroup,
+) -> Strategy:
     """Return the strategy to train with, over all workers if this is a cluster job."""
-    if distribute.join_cluster().size == 1:
+    if process_group.size == 1:
         return make_local_strategy(name, devices, keywords)
     if name == "periodic":
         strategy = distribute.MultiWorkerPeriodicAveragingStrategy(devices, **keywords)
@@ -40,7 +45,7 @@ def make_strategy(name: str, devices: Sequence[str], keywords: dict[str, Any]) -
 
 def make_local_strategy(
     name: str, devices: int | Sequence[str] | None, keywords: dict[str, Any]
-) -> Any:
+) -> Strategy:
     """Return a strategy on this process's devices alone."""
     if name not in STRATEGIES:
         raise unknown_name("--strategy", name, STRATEGIES)
@@ -52,14 +57,13 @@ def make_local_strategy(
         return classes.get(name, distribute.MirroredStrategy)(devices, **keywords)
 
 
-def periodic_defaults() -> dict[str, Any]:
+def periodic_defaults(workers: int) -> dict[str, Any]:
     """Return the keywords that `--strategy=periodic` passes, unless flags say otherwise."""
-    return dict(_SLOW_LINK_SETTINGS) if distribute.join_cluster().size > 1 else {}
+    return dict(_SLOW_LINK_SETTINGS) if workers > 1 else {}
 
 
-def count_replicas(name: str, devices: Sequence[str]) -> int:
+def count_replicas(name: str, devices: Sequence[str], workers: int) -> int:
     """Return how many copies of the model a strategy keeps, if each worker has such devices."""
-    workers = distribute.join_cluster().size
     if name == "layer_split" and workers > 1:
         raise Error("--strategy=layer_split works on one host. In a cluster, use mirrored.")
     return 1 if name == "layer_split" else len(devices) * workers

@@ -1,7 +1,7 @@
 """What the workers of one job check, each against references that it computes alone.
 
-Usage: python -m tests.distribute.workers.checks FOLDER DEVICES [CHECK...]. Each worker writes what became
-of each check to FOLDER/RANK.json. A process costs seconds, so the checks share one.
+Usage: python -m tests.distribute.workers.checks FOLDER DEVICES [CHECK...]. Each worker writes
+the outcome of each check to FOLDER/RANK.json. A process costs seconds, so the checks share one.
 """
 
 import json
@@ -91,15 +91,15 @@ class Traffic:
 
 @check
 def team_gathers_and_agrees(folder, patch):
-    team = join_cluster()
-    assert team is join_cluster()
-    assert team.gather("é" * 5000 * team.rank) == ["é" * 5000 * r for r in range(team.size)]
-    team.agree({"same": [1, None]})
+    process_group = join_cluster()
+    assert process_group is join_cluster()
+    assert process_group.gather("é" * 5000 * process_group.rank) == ["é" * 5000 * r for r in range(process_group.size)]
+    process_group.agree({"same": [1, None]})
     with pytest.raises(tfmgpu.Error, match=r"hparams.rate: 0 on worker 0, 1 on worker 1") as error:
-        team.agree({"same": 1, "hparams": {"rate": team.rank, "size": 2}})
+        process_group.agree({"same": 1, "hparams": {"rate": process_group.rank, "size": 2}})
     assert "size" not in str(error.value)
     with pytest.raises(tfmgpu.Error, match="out of step.*worker 0: save"):
-        team.gather(None, "save" if team.is_chief else "train")
+        process_group.gather(None, "save" if process_group.is_chief else "train")
 
 
 @check
@@ -140,7 +140,7 @@ def synchronized_batch_norm_from_the_chiefs_weights(folder, patch):
 
 @slow_check
 def own_rows_in_pieces(folder, patch):
-    team, (x, y) = join_cluster(), sentences(14)
+    process_group, (x, y) = join_cluster(), sentences(14)
     batches = [(x[:13], y[:13]), (x[13:], y[13:])]
 
     def build():
@@ -148,7 +148,7 @@ def own_rows_in_pieces(folder, patch):
 
     def own():
         for x, y in batches:
-            rows = worker_rows(len(x), team.rank, team.size, DEVICES)
+            rows = worker_rows(len(x), process_group.rank, process_group.size, DEVICES)
             yield x[rows], y[rows]
 
     strategy, spec = MultiWorkerMirroredStrategy(), tf.TensorSpec([None, 5], tf.int32)
@@ -180,16 +180,16 @@ def each_worker_reads_its_own_input_of_any_length(folder, patch):
 
 @slow_check
 def shuffling_is_common_and_other_input_is_noticed(folder, patch):
-    team, warnings, (x, y) = join_cluster(), [], regression(20)
+    process_group, warnings, (x, y) = join_cluster(), [], regression(20)
     patch.setattr(logging.getLogger("tfmgpu"), "warning", warnings.append)
     assert_same_everywhere(UNSEEDED_ORDER)
     model = create(mlp, MultiWorkerMirroredStrategy())
     model.evaluate(x, y, verbose=0)
     assert not warnings
-    model.evaluate(x + team.rank, y, verbose=0)
-    assert ["first batches differ" in warning for warning in warnings] == [True] * team.is_chief
+    model.evaluate(x + process_group.rank, y, verbose=0)
+    assert ["first batches differ" in warning for warning in warnings] == [True] * process_group.is_chief
     with pytest.raises(tfmgpu.Error, match="number of batches: 2 on worker 0, 1 on"):
-        model.evaluate(x[team.rank * 5 :], y[team.rank * 5 :], batch_size=15, verbose=0)
+        model.evaluate(x[process_group.rank * 5 :], y[process_group.rank * 5 :], batch_size=15, verbose=0)
 
 
 @slow_check
@@ -222,15 +222,15 @@ def custom_steps_and_loops_reduce_over_all_workers(folder, patch):
 
 @check
 def unseeded_weights_start_alike_and_unseeded_draws_do_not(folder, patch):
-    team = join_cluster()
+    process_group = join_cluster()
     with MultiWorkerMirroredStrategy().scope():
-        weight = tf.Variable(np.float32(team.rank + 1))
-    assert team.gather(weight.numpy()) == [1.0] * team.size
+        weight = tf.Variable(np.float32(process_group.rank + 1))
+    assert process_group.gather(weight.numpy()) == [1.0] * process_group.size
     with tf.device("CPU:0"):
         tf.random.set_seed(None)
         noise = tf.data.Dataset.range(1).map(lambda _: tf.random.uniform([]))
-        draws = team.gather([next(iter(noise)).numpy() for _ in range(2)])
-    assert len(set(np.ravel(draws))) == 2 * team.size
+        draws = process_group.gather([next(iter(noise)).numpy() for _ in range(2)])
+    assert len(set(np.ravel(draws))) == 2 * process_group.size
 
 
 @check
@@ -246,30 +246,30 @@ def a_callback_on_the_chief_alone_holds_for_all(folder, patch):
 
 @check
 def periodic_equals_averaged_stock_models(folder, patch):
-    team, traffic, sent = join_cluster(), Traffic(patch), []
+    process_group, traffic, sent = join_cluster(), Traffic(patch), []
     model = create(with_momentum, periodic(2, warmup_steps=2, **DILOCO))
-    gathers, gather = [], team.gather
-    patch.setattr(team, "gather", lambda *args: gathers.append(args) or gather(*args))
+    gathers, gather = [], process_group.gather
+    patch.setattr(process_group, "gather", lambda *args: gathers.append(args) or gather(*args))
     count = keras.callbacks.LambdaCallback(
         on_train_batch_begin=lambda *_, **__: (traffic.sent.clear(), gathers.clear()),
         on_train_batch_end=lambda *_, **__: sent.append(bool(traffic.sent or gathers)),
     )
     history = train(model, callbacks=[count])
     assert sent == [True, True, False, True, False, True, False]
-    expected = by_hand(with_momentum, team.size, 2, warmup=2, rate=0.7, momentum=0.9)
+    expected = by_hand(with_momentum, process_group.size, 2, warmup=2, rate=0.7, momentum=0.9)
     assert_close(model.get_weights(), expected)
     assert_same_everywhere([history, model.get_weights()])
 
 
 @slow_check
 def checkpoints_hold_the_average_and_the_chief_writes_them(folder, patch):
-    team = join_cluster()
+    process_group = join_cluster()
     options = {"save_weights_only": True}
     callbacks = [
-        keras.callbacks.ModelCheckpoint(folder / f"{team.rank}.weights.h5", save_freq=5, **options),
-        keras.callbacks.CSVLogger(folder / f"{team.rank}.csv"),
+        keras.callbacks.ModelCheckpoint(folder / f"{process_group.rank}.weights.h5", save_freq=5, **options),
+        keras.callbacks.CSVLogger(folder / f"{process_group.rank}.csv"),
     ]
-    if team.is_chief:  # And what only one worker does at the end of an epoch.
+    if process_group.is_chief:  # And what only one worker does at the end of an epoch.
         callbacks.append(keras.callbacks.ModelCheckpoint(folder / "end.weights.h5", **options))
         stop = lambda *_, **__: setattr(model, "stop_training", True)  # noqa: E731
         callbacks.append(keras.callbacks.LambdaCallback(on_epoch_end=stop))
@@ -281,7 +281,7 @@ def checkpoints_hold_the_average_and_the_chief_writes_them(folder, patch):
     stock = create(mlp)
     with pytest.warns(UserWarning, match="optimizer"):
         stock.load_weights(folder / "end.weights.h5")
-    assert_close(stock.get_weights(), by_hand(with_momentum, team.size, 3))
+    assert_close(stock.get_weights(), by_hand(with_momentum, process_group.size, 3))
     assert_close(model.get_weights(), stock.get_weights())
 
 
@@ -402,13 +402,13 @@ def input_that_is_prefetched_to_the_devices(folder, patch):
 @check
 def replicas_that_have_parted_are_found_by_all(folder, patch):
     strategy = MultiWorkerMirroredStrategy()
-    model, is_last = create(mlp, strategy), strategy.team.rank == strategy.team.size - 1
+    model, is_last = create(mlp, strategy), strategy.process_group.rank == strategy.process_group.size - 1
     kernel, before = model.weights[0], model.get_weights()
     kernel.assign(before[0] * np.float32(1 + 3e-7 * is_last))
     strategy.check_replicas(model)
     assert_close(model.get_weights(), before, 0)  # What rounding did is undone.
     kernel.assign(before[0] + 0.01 * is_last)
-    with pytest.raises(tfmgpu.Error, match=f"worker {strategy.team.size - 1}: .*kernel' differs"):
+    with pytest.raises(tfmgpu.Error, match=f"worker {strategy.process_group.size - 1}: .*kernel' differs"):
         strategy.check_replicas(model)
 
 

@@ -1,4 +1,7 @@
-"""Workers of which one comes to an end. Usage: python -m tests.distribute.workers.ending HOW RANK."""
+"""Workers of which one comes to an end.
+
+Usage: python -m tests.distribute.workers.ending HOW RANK.
+"""
 
 import os
 import signal
@@ -14,9 +17,9 @@ how, victim = sys.argv[1], int(sys.argv[2])
 if "--patient" not in sys.argv:
     heartbeat.SILENCE_SECONDS = 5.0
 strategy = tfmgpu.distribute.MultiWorkerMirroredStrategy()
-team = strategy.team
-team.gather()
-if team.rank == victim:
+process_group = strategy.process_group
+process_group.gather()
+if process_group.rank == victim:
     if how == "raise":
         raise RuntimeError("A fault in one worker.")
     if how == "return":
@@ -30,6 +33,6 @@ try:
     elif "--alone" in sys.argv:
         time.sleep(2 * heartbeat.LINGER_SECONDS)
     else:
-        team.gather()
+        process_group.gather()
 finally:
     print("Unwound.")

@@ -53,8 +53,8 @@ def test_missing_workers_are_named_after_the_wait():
 @slow
 def test_a_worker_that_keeps_another_waiting_is_named():
     script = (
-        "import time, tfmgpu; team = tfmgpu.distribute.join_cluster();"
-        "time.sleep(10 * team.rank); team.gather()"
+        "import time, tfmgpu; process_group = tfmgpu.distribute.join_cluster();"
+        "time.sleep(10 * process_group.rank); process_group.gather()"
     )
     waiting, late = run_workers([sys.executable, "-c", script], TFMGPU_STALL_TIMEOUT="4")
     assert (waiting.status, late.status) == (0, 0)
