@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 import tfmgpu
 from tests.distribute.reference import (
@@ -50,13 +51,14 @@ def test_sums_far_outside_float16s_range(packed, dtype, error, monkeypatch):
         np.testing.assert_array_equal(sums[2][position], sums[0][position])
 
 
-def ancestors(tensors):
-    found, pending = set(), [tensor.op for tensor in tensors]
+def ancestors(nodes, name):
+    """Return the ops that a node waits for, in a graph whose nodes are given by name."""
+    found, pending = {}, [name]
     while pending:
-        if (op := pending.pop()) not in found:
-            found.add(op)
-            pending += [*op.control_inputs, *(tensor.op for tensor in op.inputs)]
-    return found
+        if (name := pending.pop().lstrip("^").partition(":")[0]) not in found:
+            found[name] = nodes[name].op
+            pending += nodes[name].input
+    return list(found.values())
 
 
 @pytest.mark.parametrize("dtype", [None, "float16"])
@@ -79,20 +81,21 @@ def test_a_bucket_waits_only_for_its_own_gradients(dtype, monkeypatch):
     assert_close(model.get_weights(), reference.get_weights(), 2e-3 if dtype else 1e-5)
 
     calls, keeps_nccl = [], True  # The real op is stateful, so TensorFlow might order it.
-    shard = tf.constant(x), tf.constant(y)
     model.make_train_function(force=True)
-    model.train_function._traced.graph({0: shard, 1: shard})
-    layers_passed = [sum(op.type == "TanhGrad" for op in ancestors(call)) // 2 for call in calls]
-    assert layers_passed == [0, 1, 2]
+    with context.collect_graphs() as graphs:  # In these, each replica's pass is inlined.
+        model.train_on_batch(x, y)
+    nodes = {node.name: node for node in max(graphs, key=lambda graph: len(graph.node)).node}
+    waits = [ancestors(nodes, name) for name, node in nodes.items() if "Reduce" in node.op]
+    assert sorted(ops.count("TanhGrad") // 2 for ops in waits) == [0, 0, 1, 1, 2, 2]
 
 
 @pytest.mark.parametrize("operation", ["SUM", "MEAN"])
 def test_a_layers_all_reduce_is_packed_too(operation, monkeypatch):
     def reduce():
-        context = tf.distribute.get_replica_context()
-        own = tf.cast(context.replica_id_in_sync_group, tf.float32) + 1
+        replica = tf.distribute.get_replica_context()
+        own = tf.cast(replica.replica_id_in_sync_group, tf.float32) + 1
         rows = tf.IndexedSlices(own * tf.ones([1, 2]), tf.constant([1]), tf.constant([2, 2]))
-        totals = context.all_reduce(operation, [own * tf.ones([2]), rows])
+        totals = replica.all_reduce(operation, [own * tf.ones([2]), rows])
         return [tf.convert_to_tensor(total) for total in totals]
 
     monkeypatch.setattr(nccl, "all_reduce", add_without_nccl)

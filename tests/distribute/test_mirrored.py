@@ -164,19 +164,34 @@ def test_moving_statistics_stay_equal_and_finite():
 class Draws(keras.Model):
     """Learns each row's own random draw, so that the weights show the draws."""
 
-    def __init__(self, seeded):
+    def __init__(self, source):
         super().__init__()
-        self.seeds = keras.random.SeedGenerator(1) if seeded else None
+        self.seeds = keras.random.SeedGenerator(1) if "generator" in source else None
+        self.draw = lambda shape: keras.random.normal(shape, seed=self.seeds)
+        if source == "tf.random":
+            self.draw = tf.random.normal
+        if "tf.function" in source:
+            self.draw = tf.function(self.draw)
         self.table = self.add_weight((8,), "zeros")
         self.compile(optimizers.SGD(1.0), lambda y, y_pred: y_pred)
 
     def call(self, rows):
-        return ops.take(self.table, rows) * keras.random.normal(ops.shape(rows), seed=self.seeds)
+        return ops.take(self.table, rows) * self.draw(tf.shape(rows))
 
 
-@pytest.mark.parametrize(("seeded", "rows_per_pass"), [(True, None), (True, 1), (False, None)])
-def test_each_replica_and_piece_draws_its_own_numbers(seeded, rows_per_pass):
-    model = create(lambda: Draws(seeded), tfmgpu.MirroredStrategy(3))
+@pytest.mark.parametrize(
+    ("source", "rows_per_pass"),
+    [
+        ("own generator", None),
+        ("own generator", 1),
+        ("own generator in a tf.function", None),
+        ("keras.random", None),
+        ("tf.random", None),
+        ("tf.random", 1),
+    ],
+)
+def test_each_replica_and_piece_draws_its_own_numbers(source, rows_per_pass):
+    model = create(lambda: Draws(source), tfmgpu.MirroredStrategy(3))
     model.step_hints = StepHints(rows_per_pass=rows_per_pass)
     rows = np.arange(8)
     model.train_on_batch(rows, rows)
@@ -185,8 +200,43 @@ def test_each_replica_and_piece_draws_its_own_numbers(seeded, rows_per_pass):
     assert len({*first.round(6), *(model.table.numpy() - first).round(6)}) == 16
     model.train_on_batch(rows[:1], rows[:1])
     assert_replicas_agree(model)
-    if seeded:
+    if model.seeds:
         assert model.seeds.state.numpy().tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("strategy_class", [tfmgpu.MirroredStrategy, tfmgpu.PeriodicAveragingStrategy])
+def test_more_devices_need_no_more_traces(strategy_class):
+    def traces(devices):
+        calls = []
+        counting = layers.Lambda(lambda x: calls.append(x) or x, output_shape=lambda shape: shape)
+        model = create(lambda: mlp(counting, layers.Dropout(0.1)), strategy_class(devices))
+        fit(model, X[:24], Y[:24], batch_size=12, validation_data=(X[:12], Y[:12]))
+        model.predict(X[:12], verbose=0)
+        return len(calls)
+
+    assert 0 < traces(4) == traces(2)
+
+
+@pytest.mark.parametrize("strategy_class", [tfmgpu.MirroredStrategy, tfmgpu.PeriodicAveragingStrategy])
+def test_a_callback_may_turn_the_optimizers_variables_into_numbers(strategy_class):
+    def read(batch, logs):
+        seen.append((float(model.optimizer.learning_rate), int(model.optimizer.iterations)))
+
+    model, seen = create(lambda: mlp(optimizer=optimizers.SGD(0.125)), strategy_class(2)), []
+    fit(model, X, Y, epochs=1, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=read)])
+    assert seen == [(0.125, 1), (0.125, 2), (0.125, 3)]
+
+
+@pytest.mark.parametrize("strategy_class", [tfmgpu.MirroredStrategy, tfmgpu.LayerSplitStrategy])
+def test_varying_shapes_are_unknown_from_the_first_batch(strategy_class):
+    shapes = []
+    noting = layers.Lambda(lambda x: shapes.append(x.shape) or x, output_shape=lambda shape: shape)
+    model = create(lambda: mlp(noting), strategy_class(2))
+    model.step_hints = StepHints(varying_shapes=True)
+    model.train_on_batch(X[:8], Y[:8])
+    traced = len(shapes)
+    model.train_on_batch(X[:6], Y[:6])
+    assert len(shapes) == traced > 0
 
 
 @pytest.mark.parametrize(("devices", "jit_compile"), [(1, False), (2, False), (2, True)])

@@ -21,6 +21,21 @@ def eight_steps_at_once(spec, hparams):
     return model
 
 
+@tfmgpu.register_model
+def constant_learning_rate(spec, hparams):
+    model = Cheap(spec, hparams)
+    model.compile(
+        keras.optimizers.SGD(0.125), keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    )
+    return model
+
+
+def test_a_compiled_models_constant_learning_rate_is_logged(tmp_path):
+    flags = toy_flags(tmp_path, **CHEAP, cpu_devices=2, train_steps=2, log_every=1)
+    run = tfmgpu.train(**flags | {"model": "constant_learning_rate"})
+    assert [line["learning_rate"] for line in lines(run, "train")] == [0.125, 0.125]
+
+
 def test_steps_per_execution_changes_neither_the_steps_nor_the_batches(tmp_path):
     flags = toy_flags(tmp_path, **CHEAP, cpu_devices=2, train_steps=5, log_every=1)
     flags["model"] = "eight_steps_at_once"

@@ -90,7 +90,7 @@ class Traffic:
 
 
 @check
-def team_gathers_and_agrees(folder, patch):
+def process_group_gathers_and_agrees(folder, patch):
     process_group = join_cluster()
     assert process_group is join_cluster()
     assert process_group.gather("é" * 5000 * process_group.rank) == ["é" * 5000 * r for r in range(process_group.size)]
