@@ -204,7 +204,9 @@ def test_each_replica_and_piece_draws_its_own_numbers(source, rows_per_pass):
         assert model.seeds.state.numpy().tolist() == [1, 3]
 
 
-@pytest.mark.parametrize("strategy_class", [tfmgpu.MirroredStrategy, tfmgpu.PeriodicAveragingStrategy])
+@pytest.mark.parametrize(
+    "strategy_class", [tfmgpu.MirroredStrategy, tfmgpu.PeriodicAveragingStrategy]
+)
 def test_more_devices_need_no_more_traces(strategy_class):
     def traces(devices):
         calls = []
@@ -217,7 +219,9 @@ def test_more_devices_need_no_more_traces(strategy_class):
     assert 0 < traces(4) == traces(2)
 
 
-@pytest.mark.parametrize("strategy_class", [tfmgpu.MirroredStrategy, tfmgpu.PeriodicAveragingStrategy])
+@pytest.mark.parametrize(
+    "strategy_class", [tfmgpu.MirroredStrategy, tfmgpu.PeriodicAveragingStrategy]
+)
 def test_a_callback_may_turn_the_optimizers_variables_into_numbers(strategy_class):
     def read(batch, logs):
         seen.append((float(model.optimizer.learning_rate), int(model.optimizer.iterations)))

@@ -162,7 +162,9 @@ def _built(build_model: Callable[[], keras.Model], strategy: Strategy) -> keras.
     return model
 
 
-def _time_steps(models: list[keras.Model], shards: list[Batch], process_group: ProcessGroup) -> list[float]:
+def _time_steps(
+    models: list[keras.Model], shards: list[Batch], process_group: ProcessGroup
+) -> list[float]:
     """Return each model's usual seconds for a step. They take turns, so that noise hits all."""
 
     def step(model: keras.Model, shard: Batch) -> float:

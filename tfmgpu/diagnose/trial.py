@@ -45,7 +45,9 @@ def full_precision() -> Iterator[None]:
         tf.config.experimental.enable_tensor_float_32_execution(was_on)
 
 
-def prepare(build_model: Callable[[], keras.Model], batch: Batch, strategy: Strategy | None) -> keras.Model:
+def prepare(
+    build_model: Callable[[], keras.Model], batch: Batch, strategy: Strategy | None
+) -> keras.Model:
     """Return a new model, built for `batch`, in the strategy's scope if there is one."""
     policy = keras.config.dtype_policy()
     try:

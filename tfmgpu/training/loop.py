@@ -78,9 +78,7 @@ class Loop:
         self.deadline = time.monotonic() + seconds
         with contextlib.ExitStack() as stack:
             events = stack.enter_context(named_in_utf8(make_folder(self.folder.events_dir)))
-            self.metrics = MetricsLog(
-                self.folder.metrics_file, events, state.step, state.wall_s
-            )
+            self.metrics = MetricsLog(self.folder.metrics_file, events, state.step, state.wall_s)
             stack.callback(self.metrics.close)
             if reason := self._finished():
                 log.info(f"Nothing to do at step {state.step:,}: {reason}.")
@@ -203,9 +201,7 @@ class Loop:
             sums[name] = sums.get(name, 0.0) + float(mean) * steps
         self.state.unlogged_steps += steps
         if steps:
-            self.means = {
-                name: total / self.state.unlogged_steps for name, total in sums.items()
-            }
+            self.means = {name: total / self.state.unlogged_steps for name, total in sums.items()}
         self.steps_in_logs = 0
         self.model.reset_metrics()
 

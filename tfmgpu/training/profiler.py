@@ -22,7 +22,9 @@ _HANDOVER_SECONDS = 0.003  # Fetching a batch that is ready can take this long.
 class StepProfiler:
     """Times steps and their waits for input. With a `profile_dir`, it also records a trace."""
 
-    def __init__(self, model: keras.Model, process_group: ProcessGroup, profile_dir: Path | None) -> None:
+    def __init__(
+        self, model: keras.Model, process_group: ProcessGroup, profile_dir: Path | None
+    ) -> None:
         self._model = model
         self._process_group = process_group
         self._profile_dir = profile_dir

@@ -93,7 +93,9 @@ class Traffic:
 def process_group_gathers_and_agrees(folder, patch):
     process_group = join_cluster()
     assert process_group is join_cluster()
-    assert process_group.gather("é" * 5000 * process_group.rank) == ["é" * 5000 * r for r in range(process_group.size)]
+    assert process_group.gather("é" * 5000 * process_group.rank) == [
+        "é" * 5000 * r for r in range(process_group.size)
+    ]
     process_group.agree({"same": [1, None]})
     with pytest.raises(tfmgpu.Error, match=r"hparams.rate: 0 on worker 0, 1 on worker 1") as error:
         process_group.agree({"same": 1, "hparams": {"rate": process_group.rank, "size": 2}})
@@ -187,9 +189,13 @@ def shuffling_is_common_and_other_input_is_noticed(folder, patch):
     model.evaluate(x, y, verbose=0)
     assert not warnings
     model.evaluate(x + process_group.rank, y, verbose=0)
-    assert ["first batches differ" in warning for warning in warnings] == [True] * process_group.is_chief
+    assert ["first batches differ" in warning for warning in warnings] == [
+        True
+    ] * process_group.is_chief
     with pytest.raises(tfmgpu.Error, match="number of batches: 2 on worker 0, 1 on"):
-        model.evaluate(x[process_group.rank * 5 :], y[process_group.rank * 5 :], batch_size=15, verbose=0)
+        model.evaluate(
+            x[process_group.rank * 5 :], y[process_group.rank * 5 :], batch_size=15, verbose=0
+        )
 
 
 @slow_check
@@ -266,7 +272,9 @@ def checkpoints_hold_the_average_and_the_chief_writes_them(folder, patch):
     process_group = join_cluster()
     options = {"save_weights_only": True}
     callbacks = [
-        keras.callbacks.ModelCheckpoint(folder / f"{process_group.rank}.weights.h5", save_freq=5, **options),
+        keras.callbacks.ModelCheckpoint(
+            folder / f"{process_group.rank}.weights.h5", save_freq=5, **options
+        ),
         keras.callbacks.CSVLogger(folder / f"{process_group.rank}.csv"),
     ]
     if process_group.is_chief:  # And what only one worker does at the end of an epoch.
@@ -402,13 +410,18 @@ def input_that_is_prefetched_to_the_devices(folder, patch):
 @check
 def replicas_that_have_parted_are_found_by_all(folder, patch):
     strategy = MultiWorkerMirroredStrategy()
-    model, is_last = create(mlp, strategy), strategy.process_group.rank == strategy.process_group.size - 1
+    model, is_last = (
+        create(mlp, strategy),
+        strategy.process_group.rank == strategy.process_group.size - 1,
+    )
     kernel, before = model.weights[0], model.get_weights()
     kernel.assign(before[0] * np.float32(1 + 3e-7 * is_last))
     strategy.check_replicas(model)
     assert_close(model.get_weights(), before, 0)  # What rounding did is undone.
     kernel.assign(before[0] + 0.01 * is_last)
-    with pytest.raises(tfmgpu.Error, match=f"worker {strategy.process_group.size - 1}: .*kernel' differs"):
+    with pytest.raises(
+        tfmgpu.Error, match=f"worker {strategy.process_group.size - 1}: .*kernel' differs"
+    ):
         strategy.check_replicas(model)
 
 

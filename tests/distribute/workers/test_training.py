@@ -72,7 +72,12 @@ def test_the_example_learns_under_mpiexec(tmp_path):
 
 def test_outside_a_cluster_there_is_one_worker():
     process_group = join_cluster()
-    assert (process_group.rank, process_group.size, process_group.is_chief, process_group.gather({"a": 1})) == (0, 1, True, [{"a": 1}])
+    assert (
+        process_group.rank,
+        process_group.size,
+        process_group.is_chief,
+        process_group.gather({"a": 1}),
+    ) == (0, 1, True, [{"a": 1}])
     model, reference = create(mlp, tfmgpu.MultiWorkerMirroredStrategy(2)), create(mlp)
     assert_close(fit(model, *regression()), fit(reference, *regression()))
     assert tfmgpu.MultiWorkerPeriodicAveragingStrategy(4).group_size == 4
