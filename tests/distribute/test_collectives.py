@@ -52,13 +52,13 @@ def test_sums_far_outside_float16s_range(packed, dtype, error, monkeypatch):
 
 
 def ancestors(nodes, name):
-    """Return the ops that a node waits for, in a graph whose nodes are given by name."""
-    found, pending = {}, [name]
+    """Return the ops on a node's own device that it waits for. `nodes` are by name."""
+    found, pending, device = {}, [name], nodes[name].device
     while pending:
         if (name := pending.pop().lstrip("^").partition(":")[0]) not in found:
-            found[name] = nodes[name].op
+            found[name] = nodes[name]
             pending += nodes[name].input
-    return list(found.values())
+    return [node.op for node in found.values() if node.device == device]
 
 
 @pytest.mark.parametrize("dtype", [None, "float16"])
@@ -86,7 +86,7 @@ def test_a_bucket_waits_only_for_its_own_gradients(dtype, monkeypatch):
         model.train_on_batch(x, y)
     nodes = {node.name: node for node in max(graphs, key=lambda graph: len(graph.node)).node}
     waits = [ancestors(nodes, name) for name, node in nodes.items() if "Reduce" in node.op]
-    assert sorted(ops.count("TanhGrad") // 2 for ops in waits) == [0, 0, 1, 1, 2, 2]
+    assert sorted(ops.count("TanhGrad") for ops in waits) == [0, 0, 1, 1, 2, 2]
 
 
 @pytest.mark.parametrize("operation", ["SUM", "MEAN"])

@@ -61,7 +61,6 @@ def test_private_attributes_are_still_there():
         (tf.Graph, "_distribution_strategy_stack _variable_creator_stack"),
         (tf.Graph, "_get_function _create_op_internal"),
         (graph, "_call_flat"),
-        (graph.graph, "capture_call_time_value"),
         (portable_graph.random_seed, "_graph_to_seed_dict"),
         (model.weights[0].value, "_get_replica"),
         (tf.Operation, "_add_control_input"),

@@ -393,7 +393,7 @@ def test_fitting_again_traces_nothing_and_dropped_models_are_freed():
     assert len(calls) == traced
     for batch_size in (9, 7, 6, 4):
         fit(model, X, Y, batch_size=batch_size)
-    assert len(calls) == traced + 2  # One more graph, for any number of rows, on two replicas.
+    assert len(calls) == traced + 1  # One more trace serves any number of rows on both replicas.
     alive = weakref.ref(model)
     del model
     gc.collect()

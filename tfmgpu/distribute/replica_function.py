@@ -41,69 +41,79 @@ class ReplicaFunction(Generic[Result]):
     template: Shard
     jit_compile: bool = False
     may_meet: bool = True
-    _traces: dict[Hashable, _Trace] = dataclasses.field(default_factory=dict)
+    _traces: dict[Hashable, dict[int, _Trace]] = dataclasses.field(default_factory=dict)
 
     def notes(self, inputs: Inputs, is_sharded: bool) -> Notes:
         """Return what the function does on such inputs, tracing it if need be."""
-        return self._trace(next(iter(inputs.values())).batch, is_sharded).notes
+        return self._first_trace(inputs, is_sharded).notes
 
     def __call__(
         self, inputs: Inputs, denominators: dict[int, tf.Tensor] | None = None
     ) -> dict[int, Result]:
         """Run on the replicas of `inputs`, which share a batch if they have its `denominators`."""
-        given = dict.fromkeys(inputs) if denominators is None else denominators
-        if tf.executing_eagerly() or self._needs_own_traces(inputs, denominators is not None):
+        is_sharded, given = denominators is not None, denominators or dict.fromkeys(inputs)
+        if tf.executing_eagerly() or self._must_meet(inputs, is_sharded):
             return self._together(inputs, given)
         results = {}
         for replica, (batch, fraction) in inputs.items():
-            graph = self._trace(batch, denominators is not None).graph
-            results[replica] = graph(replica, batch, fraction, given[replica])
+            graph = self._trace(replica, batch, is_sharded).graph
+            results[replica] = graph(
+                replica, batch, fraction, self._stream(replica), given[replica]
+            )
         return results
 
-    def _needs_own_traces(self, inputs: Inputs, is_sharded: bool) -> bool:
-        graph = self._trace(next(iter(inputs.values())).batch, is_sharded).graph
+    def _must_meet(self, inputs: Inputs, is_sharded: bool) -> bool:
         has_peers = len(inputs) * len(self.parts.extended.workers) > 1
-        if self.may_meet and has_peers and graph.needs_collective:
-            if self.jit_compile:
-                log.warning(f"{self.model.name!r} reduces across replicas, so XLA is left off.")
-            return True
-        repeats_draws = graph.has_seeded_draws and len(self.parts.mesh.replicas) > 1
-        return self.may_meet and repeats_draws
+        graph = self._first_trace(inputs, is_sharded).graph
+        must_meet = self.may_meet and has_peers and graph.needs_collective
+        if must_meet and self.jit_compile:
+            log.warning(f"{self.model.name!r} reduces across replicas, so XLA is left off.")
+        return must_meet
 
-    def _trace(self, batch: Batch, is_sharded: bool) -> _Trace:
+    def _first_trace(self, inputs: Inputs, is_sharded: bool) -> _Trace:
+        replica = next(iter(inputs))
+        return self._trace(replica, inputs[replica].batch, is_sharded)
+
+    def _trace(self, replica: int, batch: Batch, is_sharded: bool) -> _Trace:
         specs = (x if x is None else tf.type_spec_from_value(x) for x in tf.nest.flatten(batch))
-        if (key := (is_sharded, *specs)) not in self._traces:
-            notes = Notes(written=self.template.notes.written)
+        traces = self._traces.setdefault((is_sharded, *specs), {})
+        for owner, trace in traces.items():
+            if trace.graph.suits_all or owner == replica:
+                return trace
+        notes = Notes(written=self.template.notes.written)
 
-            def run(batch: Batch, fraction: tf.Tensor, denominators: tf.Tensor | None) -> Result:
-                with self.parts.layout.tracing():
-                    return self.function(
-                        batch, self._shard(fraction, denominators, notes), self.jit_compile
-                    )
+        def run(batch: Batch, *fields: tf.Tensor) -> Result:
+            with self.parts.layout.tracing():
+                return self.function(batch, self._shard(notes, *fields), self.jit_compile)
 
-            vector = tf.TensorSpec([None]) if is_sharded else None
-            graph = PortableGraph(self.parts.extended, run, batch, tf.TensorSpec([]), vector)
-            self._traces[key] = _Trace(graph, notes)
-        return self._traces[key]
+        denominators = tf.TensorSpec([None]) if is_sharded else None
+        fields = tf.TensorSpec([]), tf.TensorSpec([], tf.int64), denominators
+        graph = PortableGraph(self.parts.extended, replica, run, batch, *fields)
+        traces[replica] = _Trace(graph, notes)
+        return traces[replica]
 
     def _together(self, inputs: Inputs, denominators: dict[int, tf.Tensor]) -> dict[int, Result]:
         def run(replica: int) -> Result:
             batch, fraction = inputs[replica]
             notes = Notes(written=self.template.notes.written)
+            shard = self._shard(notes, fraction, self._stream(replica), denominators[replica])
             with keras_internals.own_added_losses(self.model):
-                return self.function(
-                    batch, self._shard(fraction, denominators[replica], notes), False
-                )
+                return self.function(batch, shard, False)
 
         return self.parts.extended.run_together(list(inputs), run)
 
-    def _shard(self, fraction: tf.Tensor, denominators: tf.Tensor | None, notes: Notes) -> Shard:
-        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+    def _stream(self, replica: int) -> tf.Tensor:
+        with self.parts.extended.device_of(replica):
+            return tf.constant(self.parts.mesh.global_replicas[replica], tf.int64)
+
+    def _shard(
+        self, notes: Notes, fraction: tf.Tensor, stream: tf.Tensor, denominators: tf.Tensor | None
+    ) -> Shard:
         return dataclasses.replace(
             self.template,
             fraction=fraction,
             denominators=denominators,
-            stream=tf.cast(replica, tf.int64),
+            stream=stream,
             num_streams=self.parts.mesh.num_replicas,
             notes=notes,
         )

@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Iterator
+from typing import ClassVar
 
 import keras
 import tensorflow as tf
@@ -57,26 +58,21 @@ class Shard:
     summed: frozenset[int] = frozenset()
     proportional: set[int] | None = None
     notes: Notes = dataclasses.field(default_factory=Notes)
+    # A `tf.function` that has looked at one shard holds its tensors, and cannot serve the next.
+    _captures: ClassVar[int] = 0
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Make this the shard that the current thread works on."""
-        before, _state.shard = current_shard(), self
+        before, _state.shard = getattr(_state, "shard", None), self
         self._graph = tf.compat.v1.get_default_graph()
-        self._function = tf_internals.enclosing_function()
+        self._function, self._is_captured = tf_internals.enclosing_function(), False
         self.notes.scalars, self.notes.counts, self.notes.plain_means = [], [], 0
         try:
             yield
         finally:
             _state.shard = before
-
-    def current_fraction(self) -> tf.Tensor:
-        """Return `fraction`, for any code that runs in the pass."""
-        return _at_call_time("fraction", tf.float32)
-
-    def current_stream(self) -> tf.Tensor:
-        """Return `stream`, for any code that runs in the pass."""
-        return _at_call_time("stream", tf.int64)
+            Shard._captures += self._is_captured
 
     def scalar(self, value: tf.Tensor) -> tf.Tensor:
         """Make a term that the user's code has already reduced obey the rule."""
@@ -103,7 +99,7 @@ class Shard:
         return tf.math.divide_no_nan(total, tf.cast(divisor, total.dtype))
 
     def _from_sum(self, value: tf.Tensor) -> tf.Tensor:
-        return value / tf.cast(self.current_fraction(), value.dtype)
+        return value / tf.cast(self.fraction, value.dtype)
 
     def _divisor(self, count: tf.Tensor) -> tf.Tensor:
         """Return what a mean divides by, of whose denominator this shard has `count`."""
@@ -126,12 +122,12 @@ class Shard:
 
 def current_shard() -> Shard | None:
     """Return the shard being worked on, or None outside our step."""
-    return getattr(_state, "shard", None)
+    shard = getattr(_state, "shard", None)
+    if shard and tf_internals.enclosing_function() is not shard._function:
+        shard._is_captured = True
+    return shard
 
 
-def _at_call_time(field: str, dtype: tf.DType) -> tf.Tensor:
-    """A user's `tf.function` keeps its trace for other shards, so it must ask at each call."""
-    shard = current_shard()
-    if shard and tf.inside_function() and tf_internals.enclosing_function() is not shard._function:
-        return tf_internals.at_each_call(lambda: _at_call_time(field, dtype), dtype)
-    return tf.convert_to_tensor(getattr(shard or Shard(), field), dtype)
+def trace_key() -> int | None:
+    """Return what must be unchanged for a pass to reuse the trace of a `tf.function`."""
+    return Shard._captures if getattr(_state, "shard", None) else None

@@ -24,7 +24,7 @@ class Traced:
         self._varying_shapes = varying_shapes
         self._function = tf.autograph.experimental.do_not_convert(function)
         self._graphs: dict[Hashable, list[tuple[list[Any], Any]]] = {}
-        self._latest_specs: dict[Hashable, list[Any]] = {}
+        self._latest_specs: dict[str, list[Any]] = {}
         self._by_shapes: dict[Hashable, Any] = {}
 
     def __call__(self, shards: Shards, *options: Hashable) -> Any:
@@ -32,19 +32,22 @@ class Traced:
 
     def graph(self, shards: Shards, *options: Hashable) -> Any:
         """Return the graph for these arguments, tracing it if none fits."""
-        layout = (str(tf.nest.map_structure(_kind, next(iter(shards.values())))), options)
-        key = (layout, tuple(shards), *(tuple(tensor.shape) for tensor in _tensors(shards)))
+        layout = str(tf.nest.map_structure(_kind, next(iter(shards.values()))))
+        key = (
+            layout,
+            options,
+            tuple(shards),
+            *(tuple(tensor.shape) for tensor in _tensors(shards)),
+        )
         if key not in self._by_shapes:
             self._by_shapes[key] = self._find_or_trace(shards, options, layout)
         return self._by_shapes[key]
 
-    def _find_or_trace(
-        self, shards: Shards, options: tuple[Hashable, ...], layout: Hashable
-    ) -> Any:
+    def _find_or_trace(self, shards: Shards, options: tuple[Hashable, ...], layout: str) -> Any:
         specs = [tf.type_spec_from_value(tensor) for tensor in _tensors(shards)]
         if self._varying_shapes:
             specs = [_of_any_size(spec) for spec in specs]
-        graphs = self._graphs.setdefault((layout, tuple(shards)), [])
+        graphs = self._graphs.setdefault((layout, options, tuple(shards)), [])
         for known, graph in graphs:
             if all(spec.is_subtype_of(other) for spec, other in zip(specs, known, strict=True)):
                 return graph

@@ -1,6 +1,6 @@
-"""Replacing methods of Keras, for what `strategy.run` does not reach.
+"""Replacing functions of Keras and TensorFlow, for what `strategy.run` does not reach.
 
-A hook does what Keras always did unless it runs for one of our strategies.
+A hook does what the original did unless it runs for one of our strategies.
 """
 
 import functools
@@ -15,7 +15,7 @@ HOOKS: list[tuple[object, str, Function]] = []
 
 
 def hook(owner: object, name: str) -> Callable[[Function], Function]:
-    """Register a replacement for `owner.name`. It gets Keras's own as its first argument."""
+    """Register a replacement for `owner.name`. It gets the original as its first argument."""
 
     def register(replacement: Function) -> Function:
         HOOKS.append((owner, name, replacement))

@@ -9,11 +9,12 @@ from keras.src import backend
 from keras.src.backend.tensorflow import trainer
 from keras.src.losses import loss as loss_module
 from keras.src.random import seed_generator
+from tensorflow.python.eager.polymorphic_function import function_context
 
 from tfmgpu.distribute.compat import keras_internals, tf_internals
 from tfmgpu.distribute.compat.extended import current_replica
 from tfmgpu.distribute.compat.hooks import Function, hook
-from tfmgpu.distribute.shard import current_shard
+from tfmgpu.distribute.shard import current_shard, trace_key
 from tfmgpu.distribute.strategy import Strategy
 
 
@@ -56,7 +57,7 @@ def _weigh_scalar(stock: Function, metric: Any, values: Any, sample_weight: Any 
     shard = current_shard()
     is_scalar = isinstance(values, numbers.Number) or getattr(values, "shape", None) == ()
     if shard is not None and sample_weight is None and is_scalar:
-        sample_weight = shard.current_fraction()
+        sample_weight = shard.fraction
     return stock(metric, values, sample_weight)
 
 
@@ -92,7 +93,7 @@ def _masked_moments(
 @hook(keras.random.SeedGenerator, "next")
 def _next_seed(stock: Function, generator: Any, ordered: bool = True) -> Any:
     seed, shard = stock(generator, ordered), current_shard()
-    stream = current_replica() if shard is None else shard.current_stream()
+    stream = current_replica() if shard is None else shard.stream
     if stream is None:
         return seed
     offset = tf.cast(stream, tf.int64) * 0x9E3779B1 % 2**31  # Stream 0 draws what one device would.
@@ -113,6 +114,12 @@ def _note_write(stock: Function, variable: keras.Variable, value: Any) -> None:
     if shard is not None:
         shard.notes.written[id(variable)] = variable
     stock(variable, value)
+
+
+@hook(function_context, "make_function_context")
+def _key_traces_by_shard(stock: Function, *arguments: Any, **options: Any) -> Any:
+    found, key = stock(*arguments, **options), trace_key()
+    return found if key is None else found._replace(context=(found.context, key))
 
 
 @hook(keras.optimizers.LossScaleOptimizer, "check_finite")

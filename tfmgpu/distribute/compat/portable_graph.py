@@ -13,23 +13,28 @@ from tfmgpu.optimizers.colocated import LoneReplica
 
 
 class PortableGraph:
-    """`function(*arguments)` as the first replica would run it alone, but on no fixed device.
+    """`function(*arguments)` as `replica` would run it alone, but on no fixed device.
 
     The arguments are tensors or their specs. A call hands it another replica's copies in
     place of the variables that it has captured.
 
     Attributes:
         needs_collective: Whether it asked for the other replicas, and got only its own values.
-        has_seeded_draws: Whether it has `tf.random` ops, which would draw alike on all replicas.
+        suits_all: False if it asked for its replica's number, or has seeded `tf.random` ops,
+            which would draw alike wherever it ran.
     """
 
-    def __init__(self, extended: Extended, function: Callable[..., Any], *arguments: Any) -> None:
+    def __init__(
+        self, extended: Extended, replica: int, function: Callable[..., Any], *arguments: Any
+    ) -> None:
         self._extended = extended
-        context = _AnyReplica(extended.strategy, extended.mesh.global_replicas.start)
-        leaves = tf.nest.flatten(arguments)
+        number = extended.mesh.global_replicas[replica]
+        context, leaves = _Watched(extended.strategy, number), tf.nest.flatten(arguments)
 
-        def on_tensors(replica_id: tf.Tensor, *tensors: tf.Tensor) -> Any:
-            context.replica_id, remaining = replica_id, iter(tensors)
+        def on_tensors(*tensors: tf.Tensor) -> Any:
+            if (graph := tf.compat.v1.get_default_graph()).seed is not None:
+                graph.seed += number
+            remaining = iter(tensors)
             filled = [None if leaf is None else next(remaining) for leaf in leaves]
             with extended.in_context(context):
                 return function(*tf.nest.pack_sequence_as(arguments, filled))
@@ -39,21 +44,19 @@ class PortableGraph:
             for leaf in leaves
             if leaf is not None
         ]
+        graphs_that_draw = set(random_seed._graph_to_seed_dict)
         with tf.device(None):
-            self._graph = tf.function(on_tensors, autograph=False).get_concrete_function(
-                tf.TensorSpec([], tf.int32), *specs
-            )
+            self._graph = tf.function(on_tensors, autograph=False).get_concrete_function(*specs)
+        draws = not graphs_that_draw.issuperset(random_seed._graph_to_seed_dict)
         self.needs_collective = context.needs_collective
-        self.has_seeded_draws = self._graph.graph in random_seed._graph_to_seed_dict
+        self.suits_all = not (draws or context.needs_number)
 
     def __call__(self, replica: int, *arguments: Any) -> Any:
         """Run on `replica`, with arguments of the types and shapes that were traced."""
-        mesh = self._extended.mesh
         captured = [self._own(tensor, replica) for tensor in self._graph.captured_inputs]
         leaves = tf.nest.flatten(arguments, expand_composites=True)
-        with tf.device(mesh.replica_devices[replica]):
-            inputs = [tf.constant(mesh.global_replicas[replica]), *leaves]
-            return self._graph._call_flat([x for x in inputs if x is not None], captured)
+        with self._extended.device_of(replica):
+            return self._graph._call_flat([x for x in leaves if x is not None], captured)
 
     def _own(self, tensor: tf.Tensor, replica: int) -> tf.Tensor:
         copies = tf_internals.copies(variable := distribute_utils.value_container(tensor))
@@ -61,15 +64,15 @@ class PortableGraph:
         return copies[replica].handle if is_ours else tensor
 
 
-class _AnyReplica(LoneReplica):
-    """A replica whose number is an input of the graph, and which notes calls for the others."""
+class _Watched(LoneReplica):
+    """A replica that notes what it is asked for."""
 
-    needs_collective = False
-    replica_id: tf.Tensor
+    needs_collective = needs_number = False
 
     @property
     def replica_id_in_sync_group(self) -> tf.Tensor:
-        return self.replica_id
+        self.needs_number = True
+        return super().replica_id_in_sync_group
 
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         self.needs_collective = True

@@ -68,13 +68,6 @@ def enclosing_function() -> tf.Graph:
     return graph
 
 
-def at_each_call(read: Callable[[], tf.Tensor], dtype: tf.DType) -> tf.Tensor:
-    """Return a scalar that the enclosing `tf.function` gets from `read` whenever it is called."""
-    function = enclosing_function()
-    with function.as_default():
-        return function.capture_call_time_value(read, tf.TensorSpec([], dtype))
-
-
 def inner_graphs(op: tf.Operation) -> list[tf.Graph]:
     """Return the bodies of a loop, a branch or a function call."""
     if op.type in ("PartitionedCall", "StatefulPartitionedCall"):
