@@ -12,7 +12,7 @@ from tfmgpu.cli.commands import app
 from tfmgpu.cluster import Cluster
 from tfmgpu.data import Vocabulary
 from tfmgpu.diagnose import Diagnosis, Verification
-from tfmgpu.distribute import MemoryEstimate, ProcessGroup
+from tfmgpu.distribute import MemoryEstimate, ProcessGroup, Strategy
 from tfmgpu.tasks.text import decode_hparams
 from tfmgpu.training.run import Run, run_class
 
@@ -42,6 +42,7 @@ PLUMBING = {
     *("t2t_vocab_filename", "use_vocabularies", "with_suffixes", "spell", "loaded_from"),
     *("own_gpus", "name", "frequency", "step_time", "copy_of", "intervals"),
     *("inherit", "stored_windows", "using_data", "with_dev_sample"),
+    *("explaining", "gather_bytes", "leave", "open_channel", "round_frequency_with"),
     *("answers", "evaluate_split", "forecasts", "score_batches", "translator"),
 }
 GENERATED = "<!-- Written by `make reference`. Change the docstrings, not this page. -->"
@@ -100,7 +101,11 @@ def entry(name, thing, described):
         return
     yield f"### `{name}`"
     is_class = inspect.isclass(thing)
-    if not is_class or (is_ours(thing.__init__) and not issubclass(thing, NOT_MADE_BY_USERS)):
+    if is_class and name != thing.__name__:
+        yield f"Another name for `{thing.__name__}`."
+        return
+    is_made = is_class and thing is not Strategy and not issubclass(thing, NOT_MADE_BY_USERS)
+    if not is_class or (is_made and is_ours(thing.__init__)):
         yield f"    {name}{signature(thing)}"
     if is_class and (bases := [base.__name__ for base in thing.__mro__[1:] if base in described]):
         yield f"Extends {', '.join(f'`{base}`' for base in bases)}."

@@ -12,8 +12,7 @@ from tfmgpu.distribute.mesh import Group
 from tfmgpu.distribute.parts import Parts
 from tfmgpu.distribute.plan import Inputs, StepPlan
 from tfmgpu.distribute.replica_function import ReplicaFunction
-from tfmgpu.distribute.shard import Shard
-from tfmgpu.optimizers.internals import device_of
+from tfmgpu.distribute.shard import Notes, Shard
 
 
 class LocalResults(NamedTuple):
@@ -32,11 +31,7 @@ class LocalResults(NamedTuple):
 
 
 class Passes:
-    """The forward and backward passes of one trace of the step.
-
-    Attributes:
-        written: The variables that they have assigned, by id.
-    """
+    """The forward and backward passes of one trace of the step."""
 
     def __init__(
         self,
@@ -56,34 +51,29 @@ class Passes:
         def count(batch: Batch, shard: Shard, jit_compile: bool) -> tf.Tensor:
             return executor(jit_compile).count(batch, shard)
 
-        def template() -> Shard:
-            return Shard(summed=plan.summed, proportional=proportional)
-
+        shard = Shard(summed=plan.summed, proportional=proportional)
         self._model, self._parts, self._plan = model, parts, plan
-        self._run = ReplicaFunction(
-            model, parts, run, template(), jit_compile, not plan.accumulates
-        )
-        self._count = ReplicaFunction(model, parts, count, template(), jit_compile, may_meet=False)
-        self.written = self._run.template.notes.written
-        self.scalar_terms: int | None = None  # How many the loss has, once it is traced.
+        self._run = ReplicaFunction(model, parts, run, shard, jit_compile, not plan.accumulates)
+        self._count = ReplicaFunction(model, parts, count, shard, jit_compile, may_meet=False)
+
+    @property
+    def notes(self) -> Notes:
+        """What the passes have been seen to do."""
+        return self._run.notes
 
     def __call__(self, inputs: Inputs, group: Group) -> dict[int, Outcome]:
         """Run the replicas of `inputs`, which share a batch with the group's other workers."""
         plan = self._plan
         is_sharded = len(inputs) * len(group.workers) * plan.micro_batches > 1 or plan.accumulates
-        has_counts = True
-        if not tf.executing_eagerly():
-            notes = self._run.notes(inputs, is_sharded)
-            has_counts, self.scalar_terms = bool(notes.counts), len(notes.scalars)
         denominators = None
-        if is_sharded and has_counts:
+        if is_sharded and self._run.may_count(inputs):
             denominators = self._denominators(inputs, group)
         elif is_sharded:
             denominators = dict.fromkeys(inputs, tf.zeros([0]))
         outcomes = self._run(inputs, denominators)
         weights = self._model.trainable_weights
         return {
-            replica: Outcome(list(map(_beside, weights, gradients)), logs)
+            replica: Outcome(list(map(_with_static_shape, weights, gradients)), logs)
             for replica, (gradients, logs) in outcomes.items()
         }
 
@@ -94,13 +84,8 @@ class Passes:
         return dict.fromkeys(inputs, total)
 
 
-def _beside(weight: keras.Variable, gradient: Summand) -> Summand:
-    """Give back what a function's result has lost: its device, and the static shape of slices."""
-    device = device_of(weight)
-    with tf.device(device):
-        if isinstance(gradient, tf.IndexedSlices):
-            rows, indices = gradient.values, gradient.indices
-            if device:
-                rows, indices = tf.identity(rows), tf.identity(indices)
-            return tf.IndexedSlices(rows, indices, tf.constant(list(weight.shape)))
-        return tf.identity(gradient) if device and gradient is not None else gradient
+def _with_static_shape(weight: keras.Variable, gradient: Summand) -> Summand:
+    """Slices lose it when a function returns them."""
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(gradient.values, gradient.indices, tf.constant(list(weight.shape)))
+    return gradient

@@ -31,8 +31,9 @@ class ReplicaFunction(Generic[Result]):
     gets a trace of its own instead, in a thread that can wait for the others. XLA is then left off.
 
     Attributes:
-        template: What all shards have in common. Its `notes.written` collects all their writes.
+        template: What all shards have in common.
         may_meet: False where replicas cannot wait for each other, as in a loop.
+        notes: Those of the latest trace, with the writes of all.
     """
 
     model: keras.Model
@@ -41,18 +42,19 @@ class ReplicaFunction(Generic[Result]):
     template: Shard
     jit_compile: bool = False
     may_meet: bool = True
+    notes: Notes = dataclasses.field(default_factory=Notes)
     _traces: dict[Hashable, dict[int, _Trace]] = dataclasses.field(default_factory=dict)
 
-    def notes(self, inputs: Inputs, is_sharded: bool) -> Notes:
-        """Return what the function does on such inputs, tracing it if need be."""
-        return self._first_trace(inputs, is_sharded).notes
+    def may_count(self, inputs: Inputs) -> bool:
+        """Return False if a trace shows that the function needs no denominators."""
+        return self._runs_in_place or bool(self._first_trace(inputs, True).notes.counts)
 
     def __call__(
         self, inputs: Inputs, denominators: dict[int, tf.Tensor] | None = None
     ) -> dict[int, Result]:
         """Run on the replicas of `inputs`, which share a batch if they have its `denominators`."""
         is_sharded, given = denominators is not None, denominators or dict.fromkeys(inputs)
-        if tf.executing_eagerly() or self._must_meet(inputs, is_sharded):
+        if self._runs_in_place or self._must_meet(inputs, is_sharded):
             return self._together(inputs, given)
         results = {}
         for replica, (batch, fraction) in inputs.items():
@@ -61,6 +63,11 @@ class ReplicaFunction(Generic[Result]):
                 replica, batch, fraction, self._stream(replica), given[replica]
             )
         return results
+
+    @property
+    def _runs_in_place(self) -> bool:
+        """The results of a call would all travel through the first device of a split model."""
+        return tf.executing_eagerly() or self.parts.mesh.stages > 1
 
     def _must_meet(self, inputs: Inputs, is_sharded: bool) -> bool:
         has_peers = len(inputs) * len(self.parts.extended.workers) > 1
@@ -80,7 +87,7 @@ class ReplicaFunction(Generic[Result]):
         for owner, trace in traces.items():
             if trace.graph.suits_all or owner == replica:
                 return trace
-        notes = Notes(written=self.template.notes.written)
+        notes = self._new_notes()
 
         def run(batch: Batch, *fields: tf.Tensor) -> Result:
             with self.parts.layout.tracing():
@@ -95,12 +102,16 @@ class ReplicaFunction(Generic[Result]):
     def _together(self, inputs: Inputs, denominators: dict[int, tf.Tensor]) -> dict[int, Result]:
         def run(replica: int) -> Result:
             batch, fraction = inputs[replica]
-            notes = Notes(written=self.template.notes.written)
-            shard = self._shard(notes, fraction, self._stream(replica), denominators[replica])
+            stream = self._stream(replica)
+            shard = self._shard(self._new_notes(), fraction, stream, denominators[replica])
             with keras_internals.own_added_losses(self.model):
                 return self.function(batch, shard, False)
 
         return self.parts.extended.run_together(list(inputs), run)
+
+    def _new_notes(self) -> Notes:
+        self.notes = Notes(written=self.notes.written)
+        return self.notes
 
     def _stream(self, replica: int) -> tf.Tensor:
         with self.parts.extended.device_of(replica):

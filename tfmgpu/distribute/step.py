@@ -107,7 +107,7 @@ class Step:
                         if self._is_custom
                         else self._results(passes, own, group, plan)
                     )
-        self._scalar_terms = passes.scalar_terms
+        self._scalar_terms = len(passes.notes.scalars)
         return results
 
     def _results(self, passes: Passes, inputs: Inputs, group: Group, plan: StepPlan) -> Results:
@@ -116,7 +116,7 @@ class Step:
         for replica, (gradients, logs) in passes(inputs, group).items():
             state = []
             if self._training and members > 1:
-                state = self._layer_state.read(replica, passes.written, plan.is_complete)
+                state = self._layer_state.read(replica, passes.notes.written, plan.is_complete)
             results[replica] = LocalResults(inputs[replica].fraction, logs, gradients, state)
         return results
 

@@ -1,5 +1,6 @@
 """The five public strategies. Each is a constructor that chooses the parts of the one step."""
 
+import abc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,7 +48,7 @@ class MirroredStrategy(Strategy):
         super().__init__(training_devices(devices), alone, options)
 
 
-class MultiWorkerMirroredStrategy(MirroredStrategy):
+class MultiWorkerMirroredStrategy(MirroredStrategy, metaclass=abc.ABCMeta):
     """`MirroredStrategy` over the workers of a cluster, which all run the same program.
 
     Create it before any tensor, model or dataset. The cluster comes from TF_CONFIG, Slurm or
@@ -150,6 +151,7 @@ class PeriodicAveragingStrategy(MirroredStrategy):
         self._settings.round_up = round_up
 
 
+@MultiWorkerMirroredStrategy.register  # Programs tell a cluster's strategies by `isinstance`.
 class MultiWorkerPeriodicAveragingStrategy(PeriodicAveragingStrategy):
     """`PeriodicAveragingStrategy` over the workers of a cluster: for slow links between hosts.
 

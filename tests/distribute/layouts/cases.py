@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import types
+from unittest import mock
 
 import keras
 import numpy as np
@@ -11,6 +12,7 @@ from keras import layers
 from tensorflow.python.eager import context
 
 from tfmgpu.distribute import LayerSplitStrategy
+from tfmgpu.distribute.tracing import Traced
 
 DEVICES = [f"/device:CPU:{number}" for number in range(4)]
 
@@ -138,12 +140,12 @@ def _profile(model, batch):
 
     Only a session reports allocations, so the step's own graph runs in one.
     """
-    model.make_train_function()
-    strategy, step = model.distribute_strategy, model.train_function
-    batch = tf.nest.map_structure(tf.constant, batch)
-    step._build(batch)
-    function = step._traced.graph({0: batch}, strategy.micro_batches)
-    pairs = zip(function.inputs, tf.nest.flatten(batch), strict=False)
+    with mock.patch.object(Traced, "__call__", autospec=True, return_value={}) as call:
+        model.train_on_batch(*batch, return_dict=True)
+    traced, inputs, *options = call.call_args.args
+    function = traced.graph(inputs, *options)
+    tensors = [leaf for leaf in tf.nest.flatten(inputs) if leaf is not None]
+    pairs = zip(function.inputs, tensors, strict=False)
     feeds = {f"step/{placeholder.name}": value.numpy() for placeholder, value in pairs}
     by_handle = {id(variable.handle): variable for variable in function.variables}
     captures = [
