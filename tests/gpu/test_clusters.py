@@ -29,7 +29,7 @@ def test_fit_evaluate_and_predict(name):
     model = create(mlp, strategy)
     with simulator.counting() as counts, results_as_zeros():
         fit(model, x, y, batch_size=8, validation_data=(x[:8], y[:8]))
-    assert model.predict(x, batch_size=8, verbose=0).shape == y.shape
+        assert model.predict(x, batch_size=8, verbose=0).shape == y.shape
     assert len(strategy.devices) == 2 and counts.collectives
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import keras
@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfmgpu.distribute import batches
 from tfmgpu.distribute.batches import Batch
-from tfmgpu.distribute.compat import keras_internals
+from tfmgpu.distribute.compat import keras_internals, tf_internals
 from tfmgpu.distribute.hints import hints_of
 from tfmgpu.distribute.layouts.advice import advice_on_memory
 from tfmgpu.distribute.parts import Parts
@@ -90,7 +90,22 @@ class Runner:
 
     def _trace_anew(self) -> None:
         varying = hints_of(self._model).varying_shapes and self.method != "predict_step"
-        self._traced, self._moves = Traced(self._in_scope, varying), self._parts.layout.moves
+        self._traced = Traced(self._in_scope, varying, self._surviving_failure)
+        self._moves = self._parts.layout.moves
+
+    @contextlib.contextmanager
+    def _surviving_failure(self) -> Iterator[None]:
+        """Guard the first run on new shapes, which is the one that runs out of memory.
+
+        XLA takes over the buffers of the variables that it updates, unless they are shared. If
+        it then fails, it frees them, and the next assignment aborts the process.
+        """
+        model = self._model
+        updated = [*model.non_trainable_variables, *model.metrics_variables]
+        updated = [*updated, self._parts.seed_generator.state] if self.jit_compile else []
+        shared = [tf_internals.buffers(keras_internals.stored(variable)) for variable in updated]
+        yield
+        del shared
 
     def _build(self, shard: Batch) -> None:
         model, parts = self._model, self._parts

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
@@ -17,33 +18,36 @@ class Traced:
 
     The first shapes get a graph of their own. An axis that then changes becomes unknown on
     all replicas at once, where `tf.function` would trace again for each of them. With
-    `varying_shapes` all axes are unknown from the start.
+    `varying_shapes` all axes are unknown from the start. Until a call on some shapes has
+    succeeded, each runs in a `first_run()` block.
     """
 
-    def __init__(self, function: Callable[..., Any], varying_shapes: bool = False) -> None:
-        self._varying_shapes = varying_shapes
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        varying_shapes: bool = False,
+        first_run: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> None:
+        self._varying_shapes, self._first_run = varying_shapes, first_run
         self._function = tf.autograph.experimental.do_not_convert(function)
         self._graphs: dict[Hashable, list[tuple[list[Any], Any]]] = {}
         self._latest_specs: dict[str, list[Any]] = {}
         self._by_shapes: dict[Hashable, Any] = {}
 
     def __call__(self, shards: Shards, *options: Hashable) -> Any:
-        return self.graph(shards, *options)(*_tensors(shards))
+        tensors = _tensors(shards)
+        key = (_layout(shards), options, tuple(shards), *(tuple(t.shape) for t in tensors))
+        if key in self._by_shapes:
+            return self._by_shapes[key](*tensors)
+        graph = self.graph(shards, *options)
+        with self._first_run():
+            result = graph(*tensors)
+        self._by_shapes[key] = graph
+        return result
 
     def graph(self, shards: Shards, *options: Hashable) -> Any:
         """Return the graph for these arguments, tracing it if none fits."""
-        layout = str(tf.nest.map_structure(_kind, next(iter(shards.values()))))
-        key = (
-            layout,
-            options,
-            tuple(shards),
-            *(tuple(tensor.shape) for tensor in _tensors(shards)),
-        )
-        if key not in self._by_shapes:
-            self._by_shapes[key] = self._find_or_trace(shards, options, layout)
-        return self._by_shapes[key]
-
-    def _find_or_trace(self, shards: Shards, options: tuple[Hashable, ...], layout: str) -> Any:
+        layout = _layout(shards)
         specs = [tf.type_spec_from_value(tensor) for tensor in _tensors(shards)]
         if self._varying_shapes:
             specs = [_of_any_size(spec) for spec in specs]
@@ -99,6 +103,10 @@ def _of_any_size(spec: Any) -> Any:
 
 def _tensors(shards: Shards) -> list[Any]:
     return [leaf for leaf in tf.nest.flatten(shards) if leaf is not None]
+
+
+def _layout(shards: Shards) -> str:
+    return str(tf.nest.map_structure(_kind, next(iter(shards.values()))))
 
 
 def _kind(leaf: Any) -> str:

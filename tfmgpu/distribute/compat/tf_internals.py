@@ -30,6 +30,12 @@ def copies(variable: tf.Variable) -> Copies:
     return variable._values if isinstance(variable, values.DistributedVariable) else ()
 
 
+def buffers(variable: tf.Variable) -> list[tf.Tensor]:
+    """Return tensors that share their memory with a variable's copies."""
+    each = copies(variable) or [variable]
+    return [tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype) for copy in each]
+
+
 def is_mirrored(variable: tf.Variable) -> bool:
     """Return whether a variable has a copy on each replica, all of which stand for one value."""
     return isinstance(variable, values.MirroredVariable)

@@ -32,10 +32,17 @@ def advice_on_memory(
     """Turn running out of memory on these shards of a batch into advice."""
     try:
         yield
-    except tf.errors.ResourceExhaustedError as error:
-        if isinstance(error, OutOfMemory):
+    except tf.errors.OpError as error:
+        if isinstance(error, OutOfMemory) or not _may_be_memory(error):
             raise
         raise OutOfMemory(_advice(model, layout, shards, training, error.message)) from error
+
+
+def _may_be_memory(error: tf.errors.OpError) -> bool:
+    """cuDNN's ops report a workspace that they could not get as failures of other kinds."""
+    signs = "Failed to call DoRnn|OOM when allocating|Out of memory while trying"
+    is_named = isinstance(error, tf.errors.ResourceExhaustedError)
+    return is_named or bool(re.search(signs, error.message))
 
 
 def _advice(
@@ -45,6 +52,8 @@ def _advice(
     where = re.search(r"device:(\w+:\d+) by allocator", message) or re.search(r"(GPU.\d+)", message)
     device = where[1].replace("_", ":") if where else "a device"
     lines = [f"Out of memory on {device} with a batch of {rows:,} rows.{_request(message)}"]
+    if "DoRnn" in message:
+        lines = [f"A cuDNN RNN failed with a batch of {rows:,} rows, most likely out of memory."]
     factor = None
     with contextlib.suppress(Exception):  # Advice without figures beats a second failure.
         for name, peak in memory.peak_bytes(layout.devices).items():
