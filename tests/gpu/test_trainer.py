@@ -57,5 +57,5 @@ def test_the_largest_batch_is_found_although_one_gpu_runs_out_first(tmp_path):
     flags = {"problem": "forecast", "train": [tmp_path / "wave.csv"], "train_steps": 2}
     with results_as_zeros():
         trained = tfmgpu.train(**flags, hparams="batch_size=auto", output_dir=tmp_path / "run")
-    # A row takes about 35 KB, so the larger GPU alone would allow over 8,000.
-    assert 500 < trained.hparams.batch_size < 3000
+    # A row takes over 23 KiB, so fewer than 4,400 fit on the smaller GPU.
+    assert 1000 < trained.hparams.batch_size < 4400

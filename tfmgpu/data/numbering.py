@@ -55,7 +55,8 @@ def evaluation_numbers(
     size = min(
         global_batch_size(hparams, num_replicas), hparams.batch_size * _replicas(num_replicas)
     )
-    return tf.data.Dataset.range(min(start_step * size, examples), examples).batch(size)
+    with tf.device("CPU:0"):  # Or the arguments would go by way of a GPU.
+        return tf.data.Dataset.range(min(start_step * size, examples), examples).batch(size)
 
 
 def _replicas(count: int | None) -> int:
