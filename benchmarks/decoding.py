@@ -22,7 +22,7 @@ def main(output_dir, file, rounds):
     tfmgpu.configure_devices(cpu_devices=1)
     sentences = [pair[0] for pair in tfmgpu.data.read_parallel(file, file)]
     run = tfmgpu.load(output_dir, precision="float32")
-    source, target = run._encoders["inputs"], run._encoders["targets"]
+    source, target = run.encoders["inputs"], run.encoders["targets"]
     names = source.tokens()
     tokens = [[names[n] for n in source.encode(sentence)] for sentence in sentences]
     cores = len(os.sched_getaffinity(0))

@@ -104,10 +104,19 @@ def soak(folder, job, kills, steps, seed, flags):
     flags = [*JOBS[job](folder, rng), *flags]
     if job in SMALL and not any(flag.startswith("--hparams") for flag in flags):
         flags.append(f"--hparams={SMALL[job]}")
-    cadence = [f"--train_steps={steps}", "--log_every=3", "--save_every=7", "--eval_every=50"]
+    intervals = [f"--train_steps={steps}", "--log_every=3", "--save_every=7", "--eval_every=50"]
 
     def start(name):
-        command = [sys.executable, "-m", "tfmgpu", "train", *flags, *cadence, "--output_dir", name]
+        command = [
+            sys.executable,
+            "-m",
+            "tfmgpu",
+            "train",
+            *flags,
+            *intervals,
+            "--output_dir",
+            name,
+        ]
         with (folder / "log.txt").open("w") as log:
             return subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
 

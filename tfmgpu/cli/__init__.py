@@ -21,7 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     own = len(words)
     if words[:1] == ["launch"]:
         own = next((n for n in range(1, own) if not re.fullmatch(r"--.+|\d+", words[n])), own)
-        words[own:own] = ["--"] * (words[own : own + 1] not in ([], ["--"], ["-h"]))
+        if own < len(words) and words[own] not in ("--", "-h"):
+            words.insert(own, "--")
     words[:own] = map(_with_underscores, words[:own])
     return exit_status("tfmgpu", lambda: _run(words))
 

@@ -21,8 +21,12 @@ def average(result: Result) -> Iterator[str]:
 
 def export(result: Result) -> Iterator[str]:
     yield f"Wrote a {result['format']} to {result['export_dir']}."
-    for part, word in (("inputs", "takes"), ("outputs", "returns")):
-        yield from table([(word, *tensor) for tensor in result.get(part, {}).items()], "  ")
+    rows = [
+        (word, *tensor)
+        for part, word in (("inputs", "takes"), ("outputs", "returns"))
+        for tensor in result.get(part, {}).items()
+    ]
+    yield from table(rows, "  ")
 
 
 def splits(result: Result) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Finding why a model trains differently on several devices, and what would mend it."""
+"""Finding why a model trains differently on several devices, and what would fix it."""
 
 from collections.abc import Callable
 from typing import Any

@@ -113,7 +113,7 @@ def examine(
         )
 
     reports = process_group.gather([step_seconds, input_seconds, findings])
-    names = [f"worker {rank}, " * (process_group.size > 1) for rank in range(process_group.size)]
+    names = [f"worker {rank}, " for rank in range(len(reports))] if len(reports) > 1 else [""]
     by_worker = list(zip(names, reports, strict=True))
     return Diagnosis(
         step_seconds={name + k: s for name, own in by_worker for k, s in own[0].items()},

@@ -12,10 +12,9 @@ import tensorflow as tf
 
 from tfmgpu.diagnose import causes, trial
 from tfmgpu.diagnose.trial import Trial
-from tfmgpu.distribute import MirroredStrategy, PeriodicAveragingStrategy, batches
+from tfmgpu.distribute import MirroredStrategy, PeriodicAveragingStrategy, Strategy, batches
 from tfmgpu.distribute.batches import Batch
 from tfmgpu.distribute.compat import keras_internals
-from tfmgpu.distribute.strategy import Strategy
 from tfmgpu.errors import Error, require_int
 
 TOLERANCE = 1e-5
@@ -107,8 +106,10 @@ def verify(
     strategy = strategy or MirroredStrategy()
     if not isinstance(strategy, Strategy):
         raise Error(f"strategy must be one of tfmgpu's, got {strategy!r}.")
-    may_part = isinstance(strategy, PeriodicAveragingStrategy) and strategy.averaging_frequency != 1
-    distinct, held_out = _draw_batches(x, y, batch_size, steps, hold_out=may_part)
+    may_diverge = (
+        isinstance(strategy, PeriodicAveragingStrategy) and strategy.averaging_frequency != 1
+    )
+    distinct, held_out = _draw_batches(x, y, batch_size, steps, hold_out=may_diverge)
     data = list(itertools.islice(itertools.cycle(distinct), steps))
 
     reference = trial.prepare(build_model, data[0], None)
@@ -164,7 +165,7 @@ def _draw_batches(
         raise Error(f"verify cannot use this data: {error}") from error
     drawn = [
         keras.utils.unpack_x_y_sample_weight(batches.as_tensors(batch))
-        for batch in dataset.take(steps + _HELD_OUT_BATCHES * hold_out)
+        for batch in dataset.take(steps + _HELD_OUT_BATCHES if hold_out else steps)
     ]
     if not drawn:
         raise Error("verify needs at least one batch, and the data is empty.")

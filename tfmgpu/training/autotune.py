@@ -82,7 +82,7 @@ def _spare_model(plan: Plan) -> Iterator[keras.Model]:
     with plan.advice_on_weights(), plan.make_local_strategy().scope():
         model = plan.build_model()
         # Periodic averaging may also keep the round's first weights, and an outer momentum.
-        copies = 2 * (plan.config.strategy == "periodic")
+        copies = 2 if plan.config.strategy == "periodic" else 0
         ballast = [tf.Variable(tf.zeros(w.shape)) for w in model.trainable_weights * copies]
     yield model
     del ballast

@@ -12,7 +12,6 @@ from tfmgpu import files, registry
 from tfmgpu.errors import Error, require_int
 from tfmgpu.training.checkpoints import Checkpoint, is_float
 from tfmgpu.training.folder import RunFolder
-from tfmgpu.training.options import KEEP_CHECKPOINTS
 
 
 def average(
@@ -23,19 +22,16 @@ def average(
     if usr_dir is not None:
         registry.import_usr_dir(usr_dir)
     folder = RunFolder(output_dir)
-    record = folder.read_record()
+    config = folder.read_config()
     with files.explaining_os_errors(), folder.locked():
-        # The best checkpoint is kept too, but it may be far older than the others.
-        recent = folder.checkpoints.steps()[
-            -record.cadence.get("keep_checkpoints", KEEP_CHECKPOINTS) :
-        ]
+        recent = folder.recent_steps()
         if len(recent) < last:
             raise Error(
                 f"--last={last} is more than the {len(recent)} recent checkpoints of this run. "
                 f"Lower it, or train on with --keep_checkpoints={last}."
             )
         steps = recent[-last:]
-        folder.publish(mean_of(folder, steps), record, averaged_steps=steps)
+        folder.publish(mean_of(folder, steps), config, averaged_steps=steps)
     return {"output_dir": str(folder.path), "steps": steps}
 
 
@@ -59,17 +55,17 @@ def mean_of(folder: RunFolder, steps: Sequence[int]) -> Checkpoint:
 
 def write_run(origin: RunFolder, destination: files.PathLike, checkpoint: Checkpoint) -> None:
     """Add a checkpoint to a run like `origin`, which is made in `destination` if need be."""
-    record, folder = origin.read_record(), RunFolder(destination)
-    record = dataclasses.replace(record, data_dir=str(origin.path / record.data_dir))
+    config, folder = origin.read_config(), RunFolder(destination)
+    config = dataclasses.replace(config, data_dir=str(origin.path / config.data_dir))
     if folder.metrics_file.exists() or (folder.has_begun() and not folder.averaged_steps()):
         raise Error(f"{folder.path} holds a trained run. Give the averages a folder of their own.")
     identity = operator.attrgetter("problem", "data_id", "random_seed", "spec", "hparams")
-    if folder.has_begun() and identity(folder.read_record()) != identity(record):
+    if folder.has_begun() and identity(folder.read_config()) != identity(config):
         raise Error(f"{folder.path} holds the averages of another run. Choose another folder.")
     with files.explaining_os_errors(), folder.locked():
-        for name in record.asset_files():
+        for name in config.asset_files():
             with files.replacing(folder.path / name) as temporary:
                 shutil.copyfile(origin.path / name, temporary)
-        folder.write_record(record)
-        folder.publish(checkpoint, record, averaged_steps=[checkpoint.state.step])
+        folder.write_config(config)
+        folder.publish(checkpoint, config, averaged_steps=[checkpoint.state.step])
         folder.checkpoints.write(checkpoint)

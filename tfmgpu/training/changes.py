@@ -1,4 +1,4 @@
-"""Which settings may differ from those of the run that training goes on from."""
+"""Which settings may differ from those of the run that training resumes or starts from."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,11 +18,11 @@ def check_resume(earlier: RunConfig, names: dict[str, Any], hparams: HParams) ->
     allowed, refused = _differences(earlier, names, hparams, _is_adjustable)
     if refused:
         raise Error(
-            f"The run in --output_dir cannot go on with these changes: {refused}. "
+            f"The run in --output_dir cannot resume with these changes: {refused}. "
             "Undo them, or train in a new --output_dir."
         )
     if allowed:
-        log.warning("The run goes on with changes: %s.", allowed)
+        log.warning("The run resumes with changes: %s.", allowed)
 
 
 def check_fine_tuning(parent: RunConfig, model: str, hparams: HParams) -> None:

@@ -1,4 +1,4 @@
-"""Checkpoints: NumPy archives with all that is needed to go on training from a step."""
+"""Checkpoints: NumPy archives with all that is needed to resume training from a step."""
 
 import dataclasses
 import json
@@ -63,7 +63,7 @@ class Checkpoint:
         """Put a compiled model, whose optimizer is built, where this checkpoint was taken."""
         model.make_train_function()  # Making it later would seed the strategy anew.
         groups = _variables(model)
-        # A run may go on in another precision, and so gain or lose its loss scale.
+        # A run may resume in another precision, and so gain or lose its loss scale.
         if not (groups["loss_scale"] and self.groups.get("loss_scale")):
             del groups["loss_scale"]
         arrays = {group: self.matched(group, variables) for group, variables in groups.items()}
@@ -103,7 +103,7 @@ class Checkpoint:
         # A strategy knows variables by their position, as in momentum_3.
         if reordered and any(re.search(r"_\d+$", key) for key in state):
             log.warning(
-                "The model's layers are in another order than at step %d, so training goes on "
+                "The model's layers are in another order than at step %d, so training resumes "
                 "from the replicas' mean, without their own values or the outer momentum.",
                 self.state.step,
             )

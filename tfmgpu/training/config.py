@@ -8,7 +8,7 @@ from typing import Any
 from tfmgpu import files, registry
 from tfmgpu.data.problem import Problem
 from tfmgpu.errors import Error, unknown_name
-from tfmgpu.training.options import Intervals
+from tfmgpu.training.options import KEEP_CHECKPOINTS, Intervals
 
 
 @dataclass(kw_only=True)
@@ -28,7 +28,7 @@ class RunConfig:
     train_steps: int = 1
     steps_per_epoch: float = 1.0
     global_batch_size: int = 1
-    cadence: dict[str, int] = field(default_factory=dict)  # The flags of `Intervals`.
+    cadence: dict[str, int] = field(default_factory=dict)  # The stored form of `intervals`.
     strategy: str
     strategy_options: dict[str, Any]
     init_from: str | None
@@ -36,6 +36,14 @@ class RunConfig:
     versions: dict[str, str]
     hardware: dict[str, Any] = field(default_factory=dict)  # Of the latest training.
     assets: dict[str, Any] = field(default_factory=dict)  # From `Problem.save_assets`.
+
+    @property
+    def intervals(self) -> Intervals:
+        return Intervals(**self.cadence)
+
+    @property
+    def keep_checkpoints(self) -> int:
+        return self.intervals.keep_checkpoints or KEEP_CHECKPOINTS
 
     def check(self) -> None:
         """Raise a TypeError or an Error for a key or a type that tfmgpu would not have stored."""

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from tfmgpu.data import Problem
-from tfmgpu.distribute import ProcessGroup
+from tfmgpu.distribute import ProcessGroup, Strategy
 from tfmgpu.distribute.batches import Batch
-from tfmgpu.distribute.strategy import Strategy
 
 
 def counted_batches(

@@ -40,6 +40,11 @@ class RunFolder(RunFiles):
         """Say whether the folder holds trained weights, which must not be overwritten."""
         return bool(self.checkpoints.steps()) or self.model_file.exists()
 
+    def recent_steps(self) -> list[int]:
+        """Return the steps of the latest checkpoints, without a best one that is far older."""
+        steps = self.checkpoints.steps()
+        return steps[-self.read_config().keep_checkpoints :] if steps else []
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Hold the folder for one trainer, and sweep up after one that was killed."""
@@ -132,9 +137,6 @@ class RunFolder(RunFiles):
         known = {name for kind in _STRATEGIES for name in inspect.signature(kind).parameters}
         if unknown := config.strategy_options.keys() - known:
             raise unknown_name("strategy option", min(unknown), known)
-
-    # averaging.py still calls these by their earlier names.
-    read_record, write_record = RunFiles.read_config, RunFiles.write_config
 
 
 @contextlib.contextmanager

@@ -20,7 +20,6 @@ from tfmgpu.training.checkpoints import Checkpoint, TrainState
 from tfmgpu.training.feed import counted_batches
 from tfmgpu.training.folder import RunFolder
 from tfmgpu.training.metrics import MetricsLog
-from tfmgpu.training.options import KEEP_CHECKPOINTS, Intervals
 from tfmgpu.training.plan import Plan
 from tfmgpu.training.plugin import TrainerPlugin
 from tfmgpu.training.profiler import StepProfiler
@@ -52,12 +51,11 @@ class Loop:
         self.reporter = reporter_for(plan.config.kind)
         self.state = state
         self.last_step = plan.config.train_steps
-        intervals = Intervals(**plan.config.cadence)
+        intervals = plan.config.intervals
         self.log_every = intervals.log_every or 100
         a_tenth = min(max(round(self.last_step // 10, -2), 100), 2000)
         self.eval_every = intervals.eval_every or a_tenth
         self.save_every = intervals.save_every or self.eval_every
-        self.keep_checkpoints = intervals.keep_checkpoints or KEEP_CHECKPOINTS
         self.patience = intervals.patience
         self.callbacks = keras.callbacks.CallbackList(
             list(callbacks),
@@ -121,7 +119,7 @@ class Loop:
                 self._save()
             if interruption:
                 self.process_group.gather(None)  # Nobody leaves before the chief has saved.
-                log.warning(f"Interrupted. Saved step {step:,}; the same command goes on from it.")
+                log.warning(f"Interrupted. Saved step {step:,}; the same command resumes from it.")
                 self.signals.append(interruption)  # Another worker may have got it.
                 return
             if reason:
@@ -141,7 +139,7 @@ class Loop:
             state.step += 1
             state.epoch += 1 / self.plan.config.steps_per_epoch
             self.callbacks.on_train_batch_end(batch, self.logs)
-            if self._must_meet():
+            if self._must_synchronize():
                 break
         reports = self.process_group.gather([float(self.logs["loss"]), counts])
         loss = sum(own_loss for own_loss, _ in reports) / len(reports)
@@ -163,8 +161,8 @@ class Loop:
             float(self.logs["loss"])  # Waits for the devices.
         return {name: int(count) for name, count in counts.items()}
 
-    def _must_meet(self) -> bool:
-        # Between two averagings, meeting would make the faster worker wait at every step.
+    def _must_synchronize(self) -> bool:
+        # Between two averagings, an all-gather would make the faster worker wait at every step.
         step, periods = self.state.step, (self.log_every, self.eval_every, self.save_every)
         return (
             self.process_group.size == 1
@@ -175,7 +173,7 @@ class Loop:
 
     def _finished(self) -> str | None:
         if self.state.step >= self.last_step:
-            return "the run is complete; a higher --train_steps goes on"
+            return "the run is complete; a higher --train_steps extends it"
         if self.patience and self.state.evaluations_since_best >= self.patience:
             return f"the dev loss has not improved within --patience={self.patience} evaluations"
         return None
@@ -184,23 +182,21 @@ class Loop:
         """Return a reason to stop and the number of a signal, if any worker has one."""
         reason = self._finished()
         if time.monotonic() >= self.deadline:
-            reason = reason or "--max_time has passed; the same command goes on"
+            reason = reason or "--max_time has passed; the same command resumes"
         if self.model.stop_training:
             reason = reason or "a callback asked to stop"
-        reasons, signals = zip(
-            *self.process_group.gather([reason, sum(self.signals[:1])]), strict=True
-        )
+        signal = self.signals[0] if self.signals else None
+        reasons, signals = zip(*self.process_group.gather([reason, signal]), strict=True)
         return next(filter(None, reasons), None), next(filter(None, signals), None)
 
     def _collect_logs(self) -> None:
         """Move Keras's running means into the state, where evaluation cannot reset them."""
-        sums, steps = self.state.unlogged_sums, self.steps_in_logs
-        if steps:
+        if steps := self.steps_in_logs:
+            sums = self.state.unlogged_sums
             self.model.distribute_strategy.combine_metrics(self.model)
-        for name, mean in self.model.get_metrics_result().items() if steps else ():
-            sums[name] = sums.get(name, 0.0) + float(mean) * steps
-        self.state.unlogged_steps += steps
-        if steps:
+            for name, mean in self.model.get_metrics_result().items():
+                sums[name] = sums.get(name, 0.0) + float(mean) * steps
+            self.state.unlogged_steps += steps
             self.means = {name: total / self.state.unlogged_steps for name, total in sums.items()}
         self.steps_in_logs = 0
         self.model.reset_metrics()
@@ -227,7 +223,7 @@ class Loop:
         self._collect_logs()
         plan.check_data()
         if plan.problem.has_split("eval", plan.data_dir):
-            dev = self.process_group.gather(self._shown(self.plugin.dev_scores))[0]
+            dev = self.process_group.gather(self._with_progress(self.plugin.dev_scores))[0]
             self.model.reset_metrics()
             if not math.isfinite(dev["loss"]):
                 raise self._diverged(f"The dev loss is {dev['loss']}")
@@ -236,7 +232,7 @@ class Loop:
             if state.best_loss is None or dev["loss"] < state.best_loss:
                 state.best_step, state.best_loss = state.step, dev["loss"]
                 state.evaluations_since_best = 0
-                self.samples = self._shown(self.plugin.dev_samples)
+                self.samples = self._with_progress(self.plugin.dev_samples)
             self._write("dev", **dev)
             log.info(
                 f"step {state.step:,}  {describe_dev(dev, self.reporter.score)}"
@@ -250,7 +246,7 @@ class Loop:
         logs = self.means | {f"val_{name}": value for name, value in dev.items()}
         self.callbacks.on_epoch_end((state.step - 1) // self.eval_every, logs)
 
-    def _shown(self, work: Callable[[Problem, Path], dict[str, Any]]) -> dict[str, Any]:
+    def _with_progress(self, work: Callable[[Problem, Path], dict[str, Any]]) -> dict[str, Any]:
         """Do a part of an evaluation, with signs of progress if it is slow."""
         before = self.plugin.run.batches_scored
         with self.display.evaluating(
@@ -273,7 +269,7 @@ class Loop:
         self.folder.checkpoints.write(checkpoint)
         if state.best_step in (None, state.step):
             self.folder.publish(checkpoint, self.plan.config)
-        self.folder.checkpoints.prune(self.keep_checkpoints, state)
+        self.folder.checkpoints.prune(self.plan.config.keep_checkpoints, state)
 
     def _peaks(self) -> dict[str, int]:
         return memory.peak_bytes(self.plan.devices)

@@ -12,9 +12,8 @@ import keras
 import tensorflow as tf
 
 from tfmgpu.data import Problem
-from tfmgpu.distribute import MemoryEstimate, ProcessGroup, batches, worker_rows
+from tfmgpu.distribute import MemoryEstimate, ProcessGroup, Strategy, batches, worker_rows
 from tfmgpu.distribute.compat import keras_internals
-from tfmgpu.distribute.strategy import Strategy
 from tfmgpu.errors import Error
 from tfmgpu.hparams import HParams
 from tfmgpu.log import quietly

@@ -94,7 +94,7 @@ def make_plan(
     if earlier and earlier.global_batch_size != config.global_batch_size:
         log.warning(
             f"The global batch goes from {earlier.global_batch_size:,} to "
-            f"{config.global_batch_size:,}, so the run goes on from another place in the data. "
+            f"{config.global_batch_size:,}, so the run resumes from another place in the data. "
             f"global_batch_size={earlier.global_batch_size} in --hparams would keep it."
         )
     return plan
@@ -134,7 +134,7 @@ def _draft(
             f"{problem.kind}. Choose another {flag}."
         )
     if parent or (earlier and earlier.init_from):
-        plugin_class(problem.kind).hand_down(parent or folder, problem)
+        plugin_class(problem.kind).inherit_encoding(parent or folder, problem)
     model = _choose_model(options, problem, inherited)
     seed = _first(options.random_seed, earlier and earlier.random_seed, 0)
     strategy, strategy_options = _choose_strategy(options, earlier, process_group.size)

@@ -31,7 +31,7 @@ class TrainerPlugin(Generic[RunT, ProblemT]):
         self._has_mentioned_sample = False
 
     @classmethod
-    def hand_down(cls, origin: RunFolder, problem: ProblemT) -> None:
+    def inherit_encoding(cls, origin: RunFolder, problem: ProblemT) -> None:
         """Make `problem` encode its data as the run in `origin` did, for fine-tuning."""
 
     def start_from(self, origin: RunFolder) -> None:
@@ -64,7 +64,7 @@ class TrainerPlugin(Generic[RunT, ProblemT]):
         """Return, as JSON, what the report shows of the dev data. It follows `dev_scores`."""
         return {}
 
-    def conclude(self, best: dict[str, Any]) -> None:
+    def on_train_end(self, best: dict[str, Any]) -> None:
         """Act on the best dev line of the log, when training has ended. The chief alone does."""
 
     def serving_function(self) -> tf.types.experimental.PolymorphicFunction:

@@ -95,7 +95,7 @@ class Run(abc.ABC, Generic[ProblemT]):
     def held_out(self) -> tuple[ProblemT, str, Path]:
         """Return the problem, the split to score by default, and the data folder."""
         problem, data_dir = self.own_problem(), self.folder.path / self.config.data_dir
-        if not (problem.has_split("eval", data_dir) and self.suits(problem, data_dir)):
+        if not (problem.has_split("eval", data_dir) and self.is_compatible(problem, data_dir)):
             raise Error(
                 f"This run's dev data is not in {data_dir}, or has been replaced. "
                 "Name the files to score with --test."
@@ -104,7 +104,7 @@ class Run(abc.ABC, Generic[ProblemT]):
         log.info("Evaluating on the %s split.", "dev" if split == "eval" else split)
         return problem, split, data_dir
 
-    def suits(self, problem: ProblemT, data_dir: Path) -> bool:
+    def is_compatible(self, problem: ProblemT, data_dir: Path) -> bool:
         """Say whether the model can be scored on the data that is now in `data_dir`."""
         return problem.summary(data_dir)["data_id"] == self.config.data_id
 

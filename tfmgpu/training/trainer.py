@@ -71,13 +71,13 @@ def train_in_folder(
         has_steps_left = state.step < plan.config.train_steps
         with loop.folder.recording(plan.config) if has_steps_left else contextlib.nullcontext():
             loop.run(plan.batches(state.step), options.seconds(), options.profile)
-        dev = [line for line in loop.metrics.lines if _is_best(line, state)]
+        best = next((line for line in loop.metrics.lines if _is_best(line, state)), None)
         if process_group.is_chief:
-            for line in dev:
-                loop.plugin.conclude(line)
+            if best:
+                loop.plugin.on_train_end(best)
             report(folder.path)
         # The others wait for the chief's files, and take its log for their own.
-        dev = process_group.gather(dev)[0]
+        best = process_group.gather(best)[0]
     return {
         "output_dir": str(folder.path),
         "devices": devices,
@@ -85,7 +85,7 @@ def train_in_folder(
         **state.totals,
         "wall_s": round(state.wall_s, 3),
         "best_step": state.best_step,
-        "dev": dev[0] if dev else None,
+        "dev": best,
     }
 
 

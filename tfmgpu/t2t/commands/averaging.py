@@ -10,7 +10,6 @@ from tfmgpu.errors import Error, require_int
 from tfmgpu.log import log
 from tfmgpu.t2t.commands import runs, tables
 from tfmgpu.t2t.commands.parsing import Command, Flags
-from tfmgpu.training.options import KEEP_CHECKPOINTS
 
 if TYPE_CHECKING:
     from tfmgpu.training.folder import RunFolder
@@ -47,11 +46,7 @@ def average_all(flags: Flags) -> None:
 
 
 def _recent_steps(origin: RunFolder, min_steps: int) -> list[int]:
-    """Leave out the best checkpoint if it has outlived its neighbours."""
-    if not (steps := origin.checkpoints.steps()):
-        return []
-    kept = origin.read_config().cadence.get("keep_checkpoints", KEEP_CHECKPOINTS)
-    return [step for step in steps[-kept:] if step >= min_steps]
+    return [step for step in origin.recent_steps() if step >= min_steps]
 
 
 COMMAND = Command(

@@ -115,7 +115,7 @@ def held_out(flags: Flags, run: TextRun) -> tuple[Text2TextProblem, str, Path]:
     name, config = problem_name(flags), run.config
     problem = run.own_problem() if name in (None, config.problem) else registry.problem(name)
     data_dir = Path(flags.data_dir or run.output_dir / config.data_dir).expanduser()
-    if problem.kind != config.kind or not run.suits(problem, data_dir):
+    if problem.kind != config.kind or not run.is_compatible(problem, data_dir):
         raise Error(
             f"The run was trained on {config.problem}, with another vocabulary than "
             f"{problem.name} has in {data_dir}. Give the --problem and --data_dir of the training."

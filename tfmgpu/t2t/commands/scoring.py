@@ -131,7 +131,7 @@ COMMAND = Command(
         "translations_dir": (str, "A folder of translations, each named NAME-STEP."),
         "event_dir": (str, "Where their scores go, as TensorBoard events."),
         "tag_suffix": ("", "Added to the events' tags."),
-        "min_steps": (-1, "Leave out earlier steps; -1 goes on after the last one scored."),
+        "min_steps": (-1, "Leave out earlier steps; -1 resumes after the last one scored."),
         "wait_minutes": (0.0, "Wait this long for each new file."),
     },
     absent=idle(report_zero=False, source=""),

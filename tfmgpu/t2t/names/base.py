@@ -140,7 +140,7 @@ def _unless_finished(generate: Callable[..., Any]) -> Any:
             log.info("The data is there already. To make it anew, use an empty --data_dir.")
             return self.summary(data_dir)
         folders = str(make_folder(data_dir)), str(make_folder(tmp_dir or data_dir))
-        task = [task_id] * ("task_id" in inspect.signature(generate).parameters)
+        task = [task_id] if "task_id" in inspect.signature(generate).parameters else []
         # Our own generation appears whole or not at all, and so needs no mark.
         marks = not (self._is_generating or generate.__module__.startswith("tfmgpu"))
         if marks:

@@ -16,7 +16,8 @@ __all__ = [ours.__name__ for ours in _CLASSES]
 
 
 def _source_data_files(self: Any, split: str) -> list[Any]:
-    return [*self.entries.get(split, []), *self.additional_training_datasets * (split == "train")]
+    additional = self.additional_training_datasets if split == "train" else []
+    return [*self.entries.get(split, []), *additional]
 
 
 _MEMBERS = {"additional_training_datasets": (), "source_data_files": _source_data_files}

@@ -54,11 +54,12 @@ class ImageCommands(Commands[ImageRun]):
     def describe_scores(self, result: dict[str, Any]) -> Iterator[str]:
         yield from text.scores({k: v for k, v in result.items() if not isinstance(v, list | dict)})
         with_matrix = len(result["classes"]) <= _MOST_CLASSES_IN_A_MATRIX
-        rows = [["", "class", "images", "accuracy", *range(len(result["classes"]) * with_matrix)]]
+        columns = len(result["classes"]) if with_matrix else 0
+        rows = [["", "class", "images", "accuracy", *range(columns)]]
         for number, (name, accuracy) in enumerate(result["class_accuracy"].items()):
             counts = result["confusion"][number]
             share = "-" if accuracy is None else f"{accuracy:.1%}"
-            rows.append([number, name, sum(counts), share, *counts * with_matrix])
+            rows.append([number, name, sum(counts), share, *counts[:columns]])
         yield ""
         if with_matrix:
             yield (

@@ -38,7 +38,7 @@ class ImagePlugin(TrainerPlugin[ImageRun, ImageProblem]):
         )
 
     @classmethod
-    def hand_down(cls, origin: RunFolder, problem: ImageProblem) -> None:
+    def inherit_encoding(cls, origin: RunFolder, problem: ImageProblem) -> None:
         config = origin.read_config()
         problem.inherit(typed_spec(config).shape, config.assets.get(RANGE))
 

@@ -34,7 +34,7 @@ class SeriesPlugin(TrainerPlugin[SeriesRun, TimeSeriesProblem]):
         verdict = {"beats_baseline": int(scores["beats_baseline"])}
         return means | {name: scores[name] for name in ("mse", "mae", "baseline_mse")} | verdict
 
-    def conclude(self, best: dict[str, Any]) -> None:
+    def on_train_end(self, best: dict[str, Any]) -> None:
         """Keep the naive forecast, which `cnn_lstm` starts as, unless dev shows real skill.
 
         On a short random walk, the weights with the best dev loss have learnt chance patterns.
@@ -65,6 +65,6 @@ class SeriesPlugin(TrainerPlugin[SeriesRun, TimeSeriesProblem]):
         return {"forecasts": samples[:_SAMPLE_TARGETS]}
 
     @classmethod
-    def hand_down(cls, origin: RunFolder, problem: TimeSeriesProblem) -> None:
+    def inherit_encoding(cls, origin: RunFolder, problem: TimeSeriesProblem) -> None:
         config = origin.read_config()
         problem.inherit(config.spec, config.assets["scaler"])

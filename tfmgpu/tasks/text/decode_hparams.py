@@ -16,7 +16,10 @@ _SEARCH: common_hparams.Table = {
 }
 _TEXT: common_hparams.Table = {
     "batch_size": (64, "Most sentences that a device takes at a time."),
-    "max_input_size": (0, "Longer inputs are cut, aloud; 0 is max_length, or 256 if more."),
+    "max_input_size": (
+        0,
+        "Longer inputs are truncated, with a warning; 0 is max_length, or 256 if more.",
+    ),
     "remove_bpe": (False, "Join each token that ends in @@ to the next."),
 }
 _MAX_BEAM_SIZE = 256

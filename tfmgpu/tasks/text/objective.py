@@ -30,7 +30,7 @@ class TextObjective(Objective):
     def complete_hparams(self, name: str, hparams: HParams) -> None:
         super().complete_hparams(name, hparams)
         for used in t2t_schedule.names_in_use(hparams):
-            if hasattr(hparams, used):  # An optional name that has an effect goes on record.
+            if hasattr(hparams, used):  # An optional name that has an effect is stored in run.json.
                 hparams.set_hparam(used, getattr(hparams, used))
         accepts = getattr(registry.model(name), "accepts_packed_rows", False)
         if hparams.get("pack_sequences") and not accepts:

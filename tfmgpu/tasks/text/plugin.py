@@ -30,7 +30,7 @@ class TextPlugin(TrainerPlugin[TextRun, Text2TextProblem]):
         self._scorer: Scorer | None = None
 
     @classmethod
-    def hand_down(cls, origin: RunFolder, problem: Text2TextProblem) -> None:
+    def inherit_encoding(cls, origin: RunFolder, problem: Text2TextProblem) -> None:
         for flag in {"vocab_size", "vocab_type"} & set(problem.options):
             log.warning("--%s has no effect: with --init_from, the vocabulary is that run's.", flag)
         problem.use_vocabularies(read_encoders(origin, origin.read_config()))

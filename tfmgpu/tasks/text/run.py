@@ -124,7 +124,7 @@ class TextRun(Run[Text2TextProblem]):
     def example_batch(self) -> Any:
         return next(iter(evaluation_batches([("", "")], self.encoders, self.hparams)))
 
-    def suits(self, problem: Text2TextProblem, data_dir: Path) -> bool:
+    def is_compatible(self, problem: Text2TextProblem, data_dir: Path) -> bool:
         return problem.vocabularies(data_dir) == self.encoders
 
     def translator(
