@@ -1,4 +1,4 @@
-"""Odd names, full disks and damaged records give a result or one message."""
+"""Odd names, full disks and damaged files give a result or one message."""
 
 import contextlib
 import json
@@ -73,8 +73,8 @@ def test_names_that_are_not_utf_8_simply_work(tmp_path, capsys):
     del flags["hparams"]
     assert main(command("train", flags)) == 0
     assert r"caf\xe9/run is at step 7" in capsys.readouterr().out
-    record = json.loads((folder / "run" / "run.json").read_text("utf-8"))
-    assert record["problem_options"]["train"] == list(map(str, flags["train"]))
+    config = json.loads((folder / "run" / "run.json").read_text("utf-8"))
+    assert config["problem_options"]["train"] == list(map(str, flags["train"]))
     assert list(folder.glob("run/tensorboard/train/plugins/profile/*/*.pb"))
     tfmgpu.export(folder / "run", folder / "export", decode_hparams="beam_size=1")
     assert (folder / "export" / "saved_model.pb").exists()
@@ -90,16 +90,24 @@ def test_names_that_are_not_utf_8_simply_work(tmp_path, capsys):
         ("text", '"shared_vocab"', '"shared"'),
         ("text", '"averaging_frequency"', '"frequency"'),
         ("text", '"hidden_size"', '"hiden_size"'),
+        ("text", '"batch_size"', '"batchsize"'),
+        ("series", '"optimizer"', '"optimiser"'),
         ("text", '"vocab_type"', '"type"'),
         ("text", '"sha256"', '"sha"'),
         ("series", '"scaler"', '"scale"'),
     ],
 )
 def test_a_wrong_key_in_run_json_names_the_file(stored, kind, old, new, caplog):
-    record = stored / kind / "run.json"
-    record.write_text(record.read_text().replace(old, new))
-    words = "evaluate", f"--output_dir={record.parent}", "--cpu_devices=1"
-    assert str(record) in refusal(caplog, *words)
+    file = stored / kind / "run.json"
+    file.write_text(file.read_text().replace(old, new))
+    words = "evaluate", f"--output_dir={file.parent}", "--cpu_devices=1"
+    assert str(file) in refusal(caplog, *words)
+
+
+def test_a_wrong_key_in_samples_json_names_the_file(stored, caplog):
+    samples = stored / "text" / "samples.json"
+    samples.write_text(samples.read_text().replace('"step"', '"stp"'))
+    assert f"{samples} is damaged" in refusal(caplog, "report", samples.parent)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ from tfmgpu.distribute import (
     PeriodicAveragingStrategy,
 )
 from tfmgpu.errors import Error, unknown_name
+from tfmgpu.hparams import HParams
+from tfmgpu.models.objective import objective_for
 from tfmgpu.training import model_file
 from tfmgpu.training.checkpoints import Checkpoint, Checkpoints
 from tfmgpu.training.config import RunConfig
@@ -134,6 +136,9 @@ class RunFolder(RunFiles):
     def _check(self, config: RunConfig) -> None:
         super()._check(config)
         typed_spec(config)
+        common = objective_for(config.kind).add_common(HParams()).values()
+        if missing := common.keys() - config.hparams.keys():
+            raise Error(f"the hparam {min(missing)!r} is missing")
         known = {name for kind in _STRATEGIES for name in inspect.signature(kind).parameters}
         if unknown := config.strategy_options.keys() - known:
             raise unknown_name("strategy option", min(unknown), known)

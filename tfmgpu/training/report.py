@@ -21,7 +21,10 @@ class _Logged:
     """A run as its files describe it."""
 
     def __init__(self, folder: RunFiles, name: str) -> None:
-        self.name, self.config, self.samples = name, folder.read_config(), folder.read_samples()
+        self.name = name
+        self.config = folder.read_config()
+        self.samples = folder.read_samples()
+        self.samples_step = self.samples["step"] if self.samples else None
         self.averaged_steps = folder.averaged_steps()
         self.reporter = reporter_for(self.config.kind)
         self.unit = self.reporter.unit
