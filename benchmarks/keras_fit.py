@@ -95,7 +95,7 @@ def repeat_fits(strategy, fits):
         memory.append(resident_mib())
     print(
         f"\n{fits} fit calls on {len(strategy.devices)} devices: "
-        f"{len(traces) // len(strategy.devices)} trace; resident memory {memory[fits // 10]:.0f} "
+        f"{len(traces)} trace; resident memory {memory[fits // 10]:.0f} "
         f"MiB after call {fits // 10 + 1} and {memory[-1]:.0f} MiB after the last."
     )
 
