@@ -204,6 +204,8 @@ def test_spaces_between_cells_and_within_them(read, content):
         ("Title\nPM2.5\n1\n2\nSource: us\n", {"PM2.5": [1, 2]}),
         ("time,x\n0,5\n0.5,6\n", {"time": [0, 0.5], "x": [5, 6]}),
         ("data\n20001\n20002\n", {"data": [20001, 20002]}),
+        ("Report,,\n,,\n1,2,3\n", {"column_1": [1], "column_2": [2], "column_3": [3]}),
+        ("a,b\n-,-\n1,2\n3,4\n", {"a": [1, 3], "b": [2, 4]}),
         ("Rate,100\na,b,c\n1,2,3\n4,5,6\n", {"a": [1, 4], "b": [2, 5], "c": [3, 6]}),
     ],
 )
@@ -265,6 +267,22 @@ def test_a_time_that_may_be_a_spreadsheets_days_gets_a_notice(read, caplog):
     assert read(content, date_column="time").index[1] == pd.Timestamp("2024-03-12 18:00")
 
 
+def test_a_spreadsheets_days_without_a_header_get_a_notice(read, caplog):
+    read("45363,1.5\n45364,2.5\n45365,2.0\n")
+    assert "--date_column=column_1" in caplog.text
+
+
+def test_a_header_that_may_be_a_row_of_values_gets_a_notice(read, caplog):
+    assert list(read("ERR,2.5,3\n4.5,5.5,6\n7.5,8.5,9\n")) == ["ERR", "2.5", "3"]
+    assert "line 1 ('ERR,2.5,3') is read as the names" in caplog.text
+
+
+@pytest.mark.parametrize("head", [",a,b\n-,-,-\n", "Values,,\n,a,b\n"])
+def test_months_in_digits_are_dates_under_a_header_of_two_rows(read, head):
+    frame = read(f"{head}202301,1.5,2\n202302,2.5,3\n202303,3.5,4\n")
+    assert frame.loc["2023-02-01"].to_dict() == {"a": 2.5, "b": 3}
+
+
 def test_digits_may_be_grouped_as_in_india(read):
     volumes = ["73,80,500", "116,88,800", "1,16,88,800.5", "7,44,300", "44,300"]
     frame = read("Volume;x\n" + "".join(f"{volume};1\n" for volume in volumes))
@@ -323,6 +341,8 @@ def test_text_keeps_its_marks(read):
         (HEAD + "2024-01-0x,1,2\n" + BODY, "line 2, which is not a date"),
         (CLEAN + "2024-01-0x,1,2\n", "line 5, which is not a date"),
         (HEAD + ROWS[0] + "Subtotal,1,2\n" + ROWS[1], "line 3, which is not a date"),
+        ("1.5,inf,3\n4.5,5.5,6\n7.5,8.5,9\n", "'inf' in line 1"),
+        ("about 1.5,2\n4.5,5\n7.5,8\n", "'about 1.5' in line 1"),
         ("a,b\nx,1\n2,3\n4,5\n", "'x' in line 2"),
         ("a,b\n2,3\n4,5\nx,1\n", "'x' in line 4"),
         ("Name,2024-01-01,2024-01-02,2024-01-03\nA,1,2,3\nB,4,5,6\n", "Transpose"),

@@ -43,7 +43,8 @@ def find(grid: Grid, above: np.ndarray, used: np.ndarray, date_position: int | N
         cells = block[row]
         named = sum(bool(cells[position]) for position in positions)
         labelled = spelling.is_called(cells[label_position], "date")
-        if len(written[row]) == 1 < len(positions):  # A title.
+        is_padded = len(values) > 1 and not any(cells[1:])  # As a spreadsheet saves it.
+        if len(written[row]) == 1 < len(positions) or is_padded:  # A title.
             return False
         return any(cells[position] for position in values) and (
             labelled or 2 * named >= len(positions) or len(written[row]) == len(positions)
@@ -91,6 +92,8 @@ def find(grid: Grid, above: np.ndarray, used: np.ndarray, date_position: int | N
     if date_position is None:
         for row in candidates:
             refuse_row_of_dates(grid, row, len(values))
+        if not names[0] and len(values) > 1:  # An index needs no name from another row.
+            values = [position for position in values if position]
     rows = [row for row in block if row >= best and (row == best or len(positions) > 1)]
     for row in sorted(block, key=lambda row: abs(row - best)):
         adjoins = row == best - 1 or row > best

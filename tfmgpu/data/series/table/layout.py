@@ -19,6 +19,7 @@ _SUMMARY = re.compile(
     r"|min(imum)?|max(imum)?|std|count|итого|合计|合計)\b"
 )
 _ALMOST_NUMBER = re.compile(r"(?i)(\S+ )?\W?(\d\S*|inf|infinity)")
+_SLIP = re.compile(r"(?i)(\S+ )?\W?(\d+[.,]\d\S*|inf|infinity)")  # Not "Sensor 1" or "1st".
 _SHORT = re.compile(r"(?![#`])[^\s:]+|[^\s:#]+ \W?\d\S*")  # Too short for a note.
 
 
@@ -93,6 +94,12 @@ class _Layout:
         others = np.setdiff1d(above, names.rows[:1])
         # In a lone column, a word among the first values cannot be told from a header.
         self._mention(others[(self.numbers[others] > 0) | (self.width == 1)], "above the table")
+        for row in names.rows[:1]:
+            if self.date_position is None and self.numbers[row] >= self.words[row] > 0:
+                self.notices.append(
+                    f"{grid.source}: {grid.quote(row)} is read as the names of the columns. If it "
+                    "holds values, mend it or add a header."
+                )
         if grid.separator:
             self._check_widths(rows, names)
         columns = self._columns(rows, names)
@@ -142,11 +149,13 @@ class _Layout:
             return row - 1 in above[-1:] and bool(_ALMOST_NUMBER.fullmatch(self._label(row)))
         if not self.numbers[row]:
             gaps = self.date_position is None and not self.words[row]
-            ruled = "---" in "".join(grid.row(row))
+            # Dashes under the names are a rule, or stand where units would.
+            text = "".join(grid.row(row))
+            ruled = "---" in text or (set(text) == {"-"} and self._under_header(above))
             return bool(gaps and not ruled and grid.kinds[row, self.numeric].any())
         if self.date_position is None:
             # A header can have a number among its names, but then no other header is above it.
-            return not self.words[row] or self._under_header(above)
+            return not self.words[row] or self._under_header(above) or self._has_slip(row)
         label = self._label(row)
         if spelling.is_called(label, "date", "time"):
             return False
@@ -155,6 +164,12 @@ class _Layout:
         tickers = len(set(grid.row(row)) - {label, ""}) == 1 < self.numbers[row]
         unlabelled = grid.kinds[row, self.date_position] <= Kind.MISSING
         return bool(unlabelled and not tickers and self._under_header(above))
+
+    def _has_slip(self, row: int) -> bool:
+        """Whether a row's only word is a faulty value, such as inf or 12.5x, and not a name."""
+        is_word = self.numeric & (self.grid.kinds[row] > Kind.NUMBER)
+        word = self.grid.row(row)[is_word.argmax()]
+        return is_word.sum() == 1 and bool(_SLIP.fullmatch(word))
 
     def _under_header(self, above: np.ndarray) -> bool:
         return any(

@@ -221,7 +221,8 @@ def _mention_falling_time(columns: list[Column]) -> None:
 def _mention_serials(columns: list[Column]) -> None:
     """45363.5 under "time" may be a spreadsheet's day, and as well a count of seconds."""
     for column in columns:
-        is_time = is_called(column.name, *_PERIODS) and column.mostly(Kind.NUMBER)
+        is_index = column is columns[0] and not column.named and _is_sorted(column)
+        is_time = (is_index or is_called(column.name, *_PERIODS)) and column.mostly(Kind.NUMBER)
         if is_time and column.all_match(r"[3-5]\d{4}([.,]\d+)?") and dates.are_serials(column):
             log.warning(
                 f"{column.has(column.filled.argmax())}, which is read as a number. If it counts "
