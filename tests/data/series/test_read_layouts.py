@@ -242,6 +242,7 @@ def test_parquet_keeps_its_types(read):
 def test_numbers_near_2000_and_names_like_years_are_not_dates_across_the_top(read):
     assert len(read("Gold,1901,1950,1990\nGold,1905,1940,1995\nGold,1910,1970,2001\n")) == 3
     assert list(read("Date,2002,2006,2015\n20240102,1,2,3\n20240103,4,5,6\n"))[0] == "2002"
+    assert len(read("Q1,Q2,Q3\n1,2,3\n4,5,6\n")) == 2
     assert len(read("id,nm1900,nm1910\na,1,2\nb,3,4\n", date_column="none")) == 2
 
 
@@ -256,6 +257,8 @@ def test_times_in_digits_need_no_header(read):
     times = ["2024-01-15 09:31", "2024-01-15 10:00", "2024-01-16 09:32"]
     rows = [f"X,1,{pd.Timestamp(time):%Y%m%d,%H%M%S},10.{n}5\n" for n, time in enumerate(times)]
     assert list(read("".join(rows)).index) == list(map(pd.Timestamp, times))
+    one_day = "".join(rows).replace("20240116", "20240115")
+    assert list(read(one_day).index.strftime("%d %H:%M")) == ["15 09:31", "15 09:32", "15 10:00"]
     with pytest.raises(Error, match="--date_column"):  # Codes of shares, and no times.
         read("20240115,000001,5\n20240115,000002,6\n20240116,000004,7\n")
 
@@ -353,6 +356,9 @@ def test_text_keeps_its_marks(read):
         ("Land,Code,Y2015,Y2016,Y2017\nA,4,1,2,3\nB,8,3,4,5\n", "across"),
         ("Shop,202301,202302,202303\nA,1,2,3\nB,4,5,6\n", "across"),
         ("Item,Jan,Feb,Mar,Total\nA,1,2,3,6\nB,4,5,6,15\n", "from 'Jan' to 'Mar'"),
+        ("Item,FY21,FY22\nA,1,2\nB,4,5\n", "from 'FY21' to 'FY22'"),
+        ("Item,Q1,Q2,Q3,Q4,Total\nA,1,2,3,4,10\nB,4,5,6,7,22\n", "from 'Q1' to 'Q4'"),
+        ("Shop,Week 1,Week 2\nA,1,2\nB,4,5\n", "across"),
         ("Month,2019,2020\nJan,1,2\nFeb,3,4\n", "across"),
         ("2015,2016,2017\n1.5,2.5,3.5\n", "across"),
         ("Item,2023Q1,2023Q2\nA,1,2\nB,3,4\n", "across"),

@@ -69,7 +69,7 @@ def time_parts(days: Column, others: list[Column], is_split: bool) -> dict[str, 
         if is_clock(column) and (repeat or not column.named or (called and _is_time(column))):
             halves = [other for other in others if other.all_match(r"(?i:[ap]\.?m\.?)")]
             return {"time": column} | ({"half": halves[0]} if halves else {})
-        if repeat and (_is_time_in_digits(column) if called else _is_unnamed_time(column)):
+        if repeat and (_is_time_in_digits(column) if called else is_unnamed_time(column)):
             return {"time": column}
         if (repeat or is_split) and called and column.within(0, 24):
             found = {"hour": column}
@@ -90,7 +90,7 @@ def _is_time_in_digits(column: Column) -> bool:
     return column.within(0, 235959)
 
 
-def _is_unnamed_time(column: Column) -> bool:
+def is_unnamed_time(column: Column) -> bool:
     """Whether numbers without a header are plainly times such as 093100, and not codes."""
     whole_minutes = r"([01]\d|2[0-3])[0-5]\d00"
     return not column.named and column.all_match(whole_minutes) and distinct(column) > 2

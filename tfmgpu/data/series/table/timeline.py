@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from tfmgpu.data.series.table.parts import (
     calendar_parts,
     day_from_parts,
     is_clock,
+    is_unnamed_time,
     time_parts,
     with_time,
 )
@@ -23,6 +25,7 @@ from tfmgpu.log import log
 
 _PARTS = ("year", "month", "day", "hour", "minute", "second")
 _PERIODS = ("time", "period", "year", "quarter", "month", "week", "day")
+_DAY_IN_DIGITS = r"(19|20)\d\d[01]\d[0-3]\d"
 
 
 @dataclass
@@ -119,6 +122,9 @@ def _found(columns: list[Column], date_format: str | None) -> dict[str, Column]:
             return {"date": column}
     if parts:
         return parts
+    for column, beside in pairwise(full):  # The bars of a single day.
+        if is_unnamed_time(beside) and column.all_match(_DAY_IN_DIGITS):
+            return {"date": column, "time": beside}
     for column in columns:  # Rather an error than rows that may be newest first.
         if _fails_as_dates(column) or (date_format and is_called(column.name, "date")):
             return {"date": column}
@@ -175,7 +181,7 @@ def _are_dates_by_their_look(column: Column, is_first: bool) -> bool:
             return True
     if not column.all_match(r"\d+") or not _is_sorted(column):
         return False
-    if column.all_match(r"(19|20)\d\d[01]\d[0-3]\d") and dates.spells_dates(column):
+    if column.all_match(_DAY_IN_DIGITS) and dates.spells_dates(column):
         return True
     if is_first and column.all_match(r"(18|19|20)\d\d"):
         steps = np.diff(column.whole.filter(column.filled).cast(pa.int64()).to_numpy())

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from tfmgpu.data.series.table import spelling
-from tfmgpu.data.series.table.cells import Column, Grid, excerpt, option
+from tfmgpu.data.series.table.cells import Column, Grid, distinct, excerpt, option
 from tfmgpu.data.series.table.spelling import Kind
 from tfmgpu.errors import Error
 
@@ -14,6 +14,7 @@ _ADVICE = "Transpose it, so that each date has a row and each quantity a column.
 _PERIOD = re.compile(
     r"(?P<name>\D*)(?P<year>(18|19|20)\d\d|2100)([01]\d([0-3]\d)?)?(\.0|(?![.,]\d+$)\D.*)?"
 )
+_COUNTED_PERIOD = re.compile(r"(?i)[FC]Y[ ']?\d\d|Q[1-4]|(week|month|day|year|quarter)[ _]?\d+")
 
 
 def refuse_row_of_dates(grid: Grid, row: int, width: int) -> None:
@@ -29,6 +30,10 @@ def refuse_dates_across(columns: list[Column]) -> None:
     """
     numeric = [column for column in columns if column.mostly(Kind.NUMBER)]
     found = _periods([column.name for column in numeric])
+    # Q1 and Q2 may be sensors too, but then the rows have no names.
+    if not found and columns[0].mostly(Kind.TEXT) and distinct(columns[0]) == len(columns[0].lines):
+        counted = [column.name for column in numeric if _COUNTED_PERIOD.fullmatch(column.name)]
+        found = counted if 2 * len(counted) > max(len(numeric), 2) else []
     if not found and len(columns[0].lines) > 1:
         first, second = ([column.text(row) for column in numeric] for row in (0, 1))
         # Values can lie near 2000 too, but then those of the next row do.
