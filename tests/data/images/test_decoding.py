@@ -78,6 +78,34 @@ def test_a_colour_tiff_keeps_its_sixteen_bits(order, compression, tmp_path):
     assert_shows(read(tmp_path / "a.tif", scale=Scale([0, 765])), COLOUR)
 
 
+def write_planar_tiff(path, values, order, compression):
+    planes = [values[..., n].astype(f"{order}u2").tobytes() for n in range(3)]
+    planes = [zlib.compress(plane) if compression == 8 else plane for plane in planes]
+    sizes = list(map(len, planes))
+    tags = {256: 48, 257: 32, 258: 16, 259: compression, 262: 2, 273: 122, 277: 3, 279: 134, 284: 2}
+    entries = b"".join(
+        struct.pack(f"{order}HHII", tag, 4, 3 if tag in (273, 279) else 1, n)
+        for tag, n in tags.items()
+    )
+    strips = struct.pack(f"{order}6I", *np.cumsum([146, *sizes[:2]]), *sizes)
+    header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HIH", 42, 8, len(tags))
+    path.write_bytes(header + entries + bytes(4) + strips + b"".join(planes))
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_a_tiff_may_store_its_sixteen_bit_colours_in_planes(order, tmp_path):
+    write_planar_tiff(path := tmp_path / "a.tif", 3 * COLOUR.astype(int), order, 1)
+    assert_shows(read(path, scale=Scale([0, 765])), COLOUR)
+    write_planar_tiff(path, 256 * COLOUR.astype(int), order, 8)
+    assert_shows(read(path), COLOUR)
+
+
+def test_a_colour_ppm_keeps_its_sixteen_bits(tmp_path):
+    data = (3 * COLOUR.astype(int)).astype(">u2").tobytes()
+    (tmp_path / "a.ppm").write_bytes(b"P6 48 32 65535\n" + data)
+    assert_shows(read(tmp_path / "a.ppm", scale=Scale([0, 765])), COLOUR)
+
+
 def test_a_large_image_is_reduced_in_strips_just_as_it_would_be_whole(tmp_path):
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (1200, 1800, 3), np.uint8))
     image.save(tmp_path / "a.bmp")

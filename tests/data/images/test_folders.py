@@ -144,7 +144,14 @@ def test_a_stray_value_that_blackens_all_other_images_gets_a_warning(tmp_path, c
     photos = deepened(write_classes(tmp_path / "photos", {"blue": 3, "red": 3}), 0, 1)
     deepened(write_classes(photos, {"green": 1}) / "green", 0, 257)
     classify(photos).generate_data(tmp_path / "data")
-    assert "come out nearly blank" in caplog.text
+    assert "come out nearly blank" in caplog.text and "nearly black" not in caplog.text
+
+
+def test_floats_so_small_that_the_images_are_black_get_a_warning(tmp_path, caplog):
+    for path in list(write_classes(tmp_path / "photos", {"blue": 3, "red": 3}).glob("*/*.png")):
+        Image.fromarray(np.float32(Image.open(path).convert("L")) / 65535).save(path, "TIFF")
+    classify(tmp_path / "photos").generate_data(tmp_path / "data")
+    assert "6 of the 6 images come out nearly black" in caplog.text
 
 
 @pytest.mark.parametrize("has_checksum", [True, False])

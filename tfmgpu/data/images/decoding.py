@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from tfmgpu.data.images.depth import Scale
 from tfmgpu.data.images.memory import MemoryBudget
@@ -23,7 +23,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _FILES_AT_A_TIME = 128
 _DECODING_BYTES = 2**29  # For all threads together.
 _STRIP_PIXELS = 2**20
-_SIXTEEN_BIT_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")  # Pillow's names for their layouts.
+_SIXTEEN_BIT_COLOUR = re.compile(r"(RGB[AX]?|LA|[RGBA]);16([BLN])")  # Pillow's names of layouts.
 
 # glibc gives only blocks past 32 MiB back at once. Each thread would keep its largest image's.
 Image.core.set_block_size(2**26)
@@ -50,7 +50,7 @@ class _Halves(NamedTuple):
 
 def open_image(path: Path) -> Image.Image:
     """Decode a file by its content. A large JPEG comes out at a fraction of its size."""
-    with Image.open(path, formats=_FORMATS) as image:
+    with _opened(path) as image:
         return _decoded(image).copy()
 
 
@@ -123,7 +123,7 @@ def fit(pixels: np.ndarray, shape: Shape) -> np.ndarray:
 
 
 def _read(path: Path, scale: Scale, budget: MemoryBudget) -> np.ndarray:
-    with Image.open(path, formats=_FORMATS) as image, ExitStack() as stack:
+    with _opened(path) as image, ExitStack() as stack:
         low_tiles = _tiles_of_low_bytes(image)
         stack.enter_context(budget.reserved(_decoding_bytes(image) * (2 if low_tiles else 1)))
         stack.callback(image.close)  # Frees the pixels before the next thread starts.
@@ -134,6 +134,25 @@ def _read(path: Path, scale: Scale, budget: MemoryBudget) -> np.ndarray:
         is_grey = low_tiles[0].args == "RGBA"
         low_bytes = _decoded(low).getchannel("G") if is_grey else _decoded(low)
         return to_pixels(_Halves(_decoded(image), low_bytes), scale)
+
+
+def _opened(path: Path) -> ImageFile.ImageFile:
+    """Open a file, with the layouts of 16-bit colour that Pillow has but does not choose."""
+    image = Image.open(path, formats=_FORMATS)
+    tiles: list[Any] = image.tile
+    if _has_deep_planes(image) and tiles[0].codec_name == "raw":  # It would take them for bytes.
+        depth = ";16B" if cast(Any, image).tag_v2.prefix == b"MM" else ";16L"
+        image.tile = [tile._replace(args=(tile.args[0] + depth, *tile.args[1:])) for tile in tiles]
+    elif [(tile.codec_name, tile.args) for tile in tiles] == [("ppm", ("RGB", 65535))]:
+        image.tile = [tiles[0]._replace(codec_name="raw", args="RGB;16B")]
+    return image
+
+
+def _has_deep_planes(image: Image.Image) -> bool:
+    """Say whether a TIFF stores its 16-bit colours one after the other."""
+    tags = getattr(image, "tag_v2", {})
+    is_planar = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
+    return is_planar and 16 in tags.get(ExifTags.Base.BitsPerSample, ())
 
 
 def _decoded(image: Image.Image) -> Image.Image:
@@ -155,6 +174,8 @@ def _tiles_of_low_bytes(image: ImageFile.ImageFile) -> list[Any]:
     """Pillow keeps the high bytes of 16-bit colour. Told the other byte order, it keeps the low."""
     tiles = []
     for tile in image.tile:
+        if tile.codec_name == "libtiff" and _has_deep_planes(image):  # It ignores the order.
+            return []
         layout, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
         if not (match := _SIXTEEN_BIT_COLOUR.fullmatch(str(layout))):
             return []

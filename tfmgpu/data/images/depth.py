@@ -8,7 +8,7 @@ from tfmgpu.log import log
 
 RANGE = "sixteen_bit_range"  # Its key in a data folder's summary, and in a run's assets.
 _LEVELS = 2**16
-_FEWEST_SHADES = 8
+FEWEST_SHADES = 8
 
 
 class Scale:
@@ -21,7 +21,7 @@ class Scale:
     def __init__(self, range: Sequence[int] | None = None) -> None:
         self.range = list(range) if range else None
         self._seen: list[tuple[int, int]] = []
-        self._has_warned = False
+        self.has_warned = False
         levels = np.arange(_LEVELS)
         shades = np.rint(np.interp(levels, range, (0, 255))) if range else levels >> 8
         self._shades = shades.astype(np.uint8)
@@ -41,9 +41,9 @@ class Scale:
         """Say, once, that most of the images since the last call have lost their contrast."""
         seen, self._seen = np.reshape(self._seen, (-1, 2)).astype(int), []
         shades = np.diff(self._shades[seen].astype(int))
-        is_flat = ((shades < _FEWEST_SHADES) & (np.diff(seen) >= _FEWEST_SHADES))[:, 0]
-        if 2 * is_flat.sum() > len(seen) and not self._has_warned:
-            self._has_warned = True
+        is_flat = ((shades < FEWEST_SHADES) & (np.diff(seen) >= FEWEST_SHADES))[:, 0]
+        if 2 * is_flat.sum() > len(seen) and not self.has_warned:
+            self.has_warned = True
             (low, high), (black, white) = seen[is_flat][0], self.range or (0, _LEVELS - 1)
             log.warning(
                 f"16-bit images with values such as {low:,} to {high:,} come out nearly blank, "

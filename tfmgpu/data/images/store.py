@@ -17,7 +17,7 @@ import numpy as np
 from tfmgpu import files
 from tfmgpu.data.folder import DataFolder, checksum
 from tfmgpu.data.images.decoding import Shape, Unreadable, fit
-from tfmgpu.data.images.depth import RANGE, Scale
+from tfmgpu.data.images.depth import FEWEST_SHADES, RANGE, Scale
 from tfmgpu.data.problem import SPLITS
 from tfmgpu.data.shuffle import mix
 from tfmgpu.errors import Error
@@ -58,7 +58,7 @@ def write(
     """
     with folder.staging() as staging:
         path, scale = staging / f"{folder.name}.pixels.bin", Scale(given_range)
-        index, met, digest = _write_pixels(path, examples(scale))
+        index, met, digest, black = _write_pixels(path, examples(scale))
         if not given_range and (found := scale.narrow_range()):
             log.info(
                 f"The 16-bit images have values from {found[0]:,} to {found[1]:,}. Reading "
@@ -66,8 +66,13 @@ def write(
             )
             scale = Scale(found)
             with quietly():
-                index, met, digest = _write_pixels(path, examples(scale))
+                index, met, digest, black = _write_pixels(path, examples(scale))
         scale.warn_if_flat("Look for a few images with stray values, or scale them in read_image.")
+        if 2 * black > len(index) and not scale.has_warned:
+            log.warning(
+                f"{black:,} of the {len(index):,} images come out nearly black. If they hold small "
+                "values, save them as 16-bit PNG, which is scaled, or scale them in read_image."
+            )
         classes = list(class_order or sorted(met))
         numbers = {name: number for number, name in enumerate(classes)}
         index["label"] = np.array([numbers[name] for name in met], int)[index["label"]]
@@ -86,16 +91,19 @@ def write(
             stale.unlink()
 
 
-def _write_pixels(path: Path, examples: Iterable[Example]) -> tuple[np.ndarray, list[str], Any]:
-    """Return the index, the classes that its labels number, and a hash of the pixels."""
+def _write_pixels(
+    path: Path, examples: Iterable[Example]
+) -> tuple[np.ndarray, list[str], Any, int]:
+    """Return the index, the classes that it numbers, the pixels' hash, and how many are black."""
     met: dict[str, int] = {}
-    rows, digest = array.array("i"), hashlib.sha256()
+    rows, digest, black = array.array("i"), hashlib.sha256(), 0
     with path.open("wb") as file:
         for split, label, pixels in examples:
             file.write(content := pixels.tobytes())
             digest.update(content)
             rows.extend([*pixels.shape, met.setdefault(label, len(met)), SPLITS.index(split)])
-    return np.array(rows, "<i4").view(_ROW), list(met), digest
+            black += pixels.max() < FEWEST_SHADES
+    return np.array(rows, "<i4").view(_ROW), list(met), digest, black
 
 
 def read(folder: DataFolder, split: str, shape: Shape) -> Images:
