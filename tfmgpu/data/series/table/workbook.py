@@ -67,10 +67,14 @@ def _stored_cells(page: Any, source: str) -> Iterator[ReadOnlyCell]:
         yield from [cell for cell in row if cell is not EMPTY_CELL]
 
 
+def _xml(page: Any) -> bytes:
+    with page._get_source() as file:
+        return file.read()
+
+
 def _row_after_values(page: Any) -> int | None:
     """Find where a sheet's empty rows begin: parsing a million formatted ones is slow."""
-    with page._get_source() as file:
-        xml = file.read()
+    xml = _xml(page)
     last_value = re.match(rb"(?s).*<(\w+:)?(v|is|f)\b", xml)
     row = last_value and re.compile(rb'<(\w+:)?row r="(\d+)"').search(xml, last_value.end())
     return int(row[2]) if row else None
@@ -78,11 +82,13 @@ def _row_after_values(page: Any) -> int | None:
 
 def _grid(page: Any, data: bytes, source: str) -> Grid:
     places, blanks, values = array.array("q"), set(), []
+    # A formula without its value looks like a blank, and telling them apart takes a second pass.
+    has_formulas = re.search(rb"<(\w+:)?f\b", _xml(page))
     for cell in _stored_cells(page, source):
         if cell.value not in (None, ""):
             places.extend((cell.row - 1, cell.column - 1))
             values.append(_value(cell))
-        elif cell.data_type == "n":
+        elif has_formulas and cell.data_type == "n":
             blanks.add(_key(cell))
     if blanks:
         _refuse_uncalculated(data, page.title, blanks, source)
