@@ -204,6 +204,8 @@ def test_spaces_between_cells_and_within_them(read, content):
         ("Title\nPM2.5\n1\n2\nSource: us\n", {"PM2.5": [1, 2]}),
         ("time,x\n0,5\n0.5,6\n", {"time": [0, 0.5], "x": [5, 6]}),
         ("data\n20001\n20002\n", {"data": [20001, 20002]}),
+        ("Report,,\n,,\n1,2,3\n", {"column_1": [1], "column_2": [2], "column_3": [3]}),
+        ("a,b\n-,-\n1,2\n3,4\n", {"a": [1, 3], "b": [2, 4]}),
         ("Rate,100\na,b,c\n1,2,3\n4,5,6\n", {"a": [1, 4], "b": [2, 5], "c": [3, 6]}),
     ],
 )
@@ -240,6 +242,7 @@ def test_parquet_keeps_its_types(read):
 def test_numbers_near_2000_and_names_like_years_are_not_dates_across_the_top(read):
     assert len(read("Gold,1901,1950,1990\nGold,1905,1940,1995\nGold,1910,1970,2001\n")) == 3
     assert list(read("Date,2002,2006,2015\n20240102,1,2,3\n20240103,4,5,6\n"))[0] == "2002"
+    assert len(read("Q1,Q2,Q3\n1,2,3\n4,5,6\n")) == 2
     assert len(read("id,nm1900,nm1910\na,1,2\nb,3,4\n", date_column="none")) == 2
 
 
@@ -254,6 +257,8 @@ def test_times_in_digits_need_no_header(read):
     times = ["2024-01-15 09:31", "2024-01-15 10:00", "2024-01-16 09:32"]
     rows = [f"X,1,{pd.Timestamp(time):%Y%m%d,%H%M%S},10.{n}5\n" for n, time in enumerate(times)]
     assert list(read("".join(rows)).index) == list(map(pd.Timestamp, times))
+    one_day = "".join(rows).replace("20240116", "20240115")
+    assert list(read(one_day).index.strftime("%d %H:%M")) == ["15 09:31", "15 09:32", "15 10:00"]
     with pytest.raises(Error, match="--date_column"):  # Codes of shares, and no times.
         read("20240115,000001,5\n20240115,000002,6\n20240116,000004,7\n")
 
@@ -263,6 +268,22 @@ def test_a_time_that_may_be_a_spreadsheets_days_gets_a_notice(read, caplog):
     assert read(content)["time"].tolist() == [45363.5, 45363.75]
     assert "--date_column=time" in caplog.text
     assert read(content, date_column="time").index[1] == pd.Timestamp("2024-03-12 18:00")
+
+
+def test_a_spreadsheets_days_without_a_header_get_a_notice(read, caplog):
+    read("45363,1.5\n45364,2.5\n45365,2.0\n")
+    assert "--date_column=column_1" in caplog.text
+
+
+def test_a_header_that_may_be_a_row_of_values_gets_a_notice(read, caplog):
+    assert list(read("ERR,2.5,3\n4.5,5.5,6\n7.5,8.5,9\n")) == ["ERR", "2.5", "3"]
+    assert "line 1 ('ERR,2.5,3') is read as the names" in caplog.text
+
+
+@pytest.mark.parametrize("head", [",a,b\n-,-,-\n", "Values,,\n,a,b\n"])
+def test_months_in_digits_are_dates_under_a_header_of_two_rows(read, head):
+    frame = read(f"{head}202301,1.5,2\n202302,2.5,3\n202303,3.5,4\n")
+    assert frame.loc["2023-02-01"].to_dict() == {"a": 2.5, "b": 3}
 
 
 def test_digits_may_be_grouped_as_in_india(read):
@@ -323,6 +344,8 @@ def test_text_keeps_its_marks(read):
         (HEAD + "2024-01-0x,1,2\n" + BODY, "line 2, which is not a date"),
         (CLEAN + "2024-01-0x,1,2\n", "line 5, which is not a date"),
         (HEAD + ROWS[0] + "Subtotal,1,2\n" + ROWS[1], "line 3, which is not a date"),
+        ("1.5,inf,3\n4.5,5.5,6\n7.5,8.5,9\n", "'inf' in line 1"),
+        ("about 1.5,2\n4.5,5\n7.5,8\n", "'about 1.5' in line 1"),
         ("a,b\nx,1\n2,3\n4,5\n", "'x' in line 2"),
         ("a,b\n2,3\n4,5\nx,1\n", "'x' in line 4"),
         ("Name,2024-01-01,2024-01-02,2024-01-03\nA,1,2,3\nB,4,5,6\n", "Transpose"),
@@ -333,6 +356,9 @@ def test_text_keeps_its_marks(read):
         ("Land,Code,Y2015,Y2016,Y2017\nA,4,1,2,3\nB,8,3,4,5\n", "across"),
         ("Shop,202301,202302,202303\nA,1,2,3\nB,4,5,6\n", "across"),
         ("Item,Jan,Feb,Mar,Total\nA,1,2,3,6\nB,4,5,6,15\n", "from 'Jan' to 'Mar'"),
+        ("Item,FY21,FY22\nA,1,2\nB,4,5\n", "from 'FY21' to 'FY22'"),
+        ("Item,Q1,Q2,Q3,Q4,Total\nA,1,2,3,4,10\nB,4,5,6,7,22\n", "from 'Q1' to 'Q4'"),
+        ("Shop,Week 1,Week 2\nA,1,2\nB,4,5\n", "across"),
         ("Month,2019,2020\nJan,1,2\nFeb,3,4\n", "across"),
         ("2015,2016,2017\n1.5,2.5,3.5\n", "across"),
         ("Item,2023Q1,2023Q2\nA,1,2\nB,3,4\n", "across"),
