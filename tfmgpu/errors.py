@@ -1,4 +1,4 @@
-"""The one exception for mistakes that a user can mend, and helpers that word it."""
+"""The one exception for mistakes that a user can correct, and helpers that word it."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from tfmgpu.terminal import printable
 
 
 class Error(Exception):
-    """A mistake that the user can mend. The message names the cause and the fix."""
+    """A mistake that the user can correct. The message names the cause and the fix."""
 
     def __str__(self) -> str:
         # A KeyError would put the message in quotes.

@@ -95,6 +95,7 @@ def test_names_that_are_not_utf_8_simply_work(tmp_path, capsys):
         ("text", '"vocab_type"', '"type"'),
         ("text", '"sha256"', '"sha"'),
         ("series", '"scaler"', '"scale"'),
+        ("series", '"mean"', '"average"'),
     ],
 )
 def test_a_wrong_key_in_run_json_names_the_file(stored, kind, old, new, caplog):

@@ -213,5 +213,5 @@ def _tasks_per_node(layout: str) -> list[int]:
 def _number(variable: str) -> int:
     value = os.environ.get(variable, "")
     if not value.isdecimal():
-        raise Error(f"{variable} must be a whole number, got {value!r}. Unset it, or mend it.")
+        raise Error(f"{variable} must be a whole number, got {value!r}. Unset it, or fix it.")
     return int(value)

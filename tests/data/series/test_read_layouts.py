@@ -246,6 +246,18 @@ def test_numbers_near_2000_and_names_like_years_are_not_dates_across_the_top(rea
     assert len(read("id,nm1900,nm1910\na,1,2\nb,3,4\n", date_column="none")) == 2
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Land,Updated,2015,2016,2017\nA,2024-01-02,1,2,3\nB,2024-01-03,4,5,6\n",
+        "Year,Jan,Feb,Mar\n2021,1,2,3\n2022,4,5,6\n2023,7,8,9\n",
+    ],
+)
+def test_periods_across_the_top_beside_dates_get_a_notice(read, content, caplog):
+    read(content)
+    assert "give each a row of its own" in caplog.text
+
+
 @pytest.mark.parametrize("separator", [" ", "   ", ","])
 def test_comments_that_do_not_name_each_column_are_no_header(read, separator):
     notes = "# Readings, by month\n#  the mean   and, its spread\n"

@@ -14,7 +14,7 @@ from tfmgpu.data.series.table.layout import Table
 from tfmgpu.data.series.table.numbers import Style, read_values
 from tfmgpu.data.series.table.order import oldest_first
 from tfmgpu.data.series.table.timeline import Timeline, find_timeline
-from tfmgpu.data.series.table.transposed import refuse_dates_across
+from tfmgpu.data.series.table.transposed import mention_dates_across, refuse_dates_across
 from tfmgpu.errors import Error
 from tfmgpu.files import PathLike
 from tfmgpu.log import log
@@ -65,6 +65,8 @@ def read_series(
     columns, dates = _dated_rows(table, timeline) if timeline else (table.columns, None)
     index = pd.RangeIndex(table.rows)
     if timeline and dates:
+        if date_column is None:
+            mention_dates_across(columns, dates)
         index = read_dates(dates, timeline.date_format).rename(
             dates.name if dates.named else "date"
         )

@@ -1,7 +1,7 @@
 """From a frame to the numbers that a model reads, and from its answers back to the file's units."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 import numpy as np
@@ -66,7 +66,10 @@ class Scaler:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(*([Column(**entry) for entry in stored[key]] for key in ("targets", "features")))
+        def column(entry: Mapping[str, Any]) -> Column:
+            return Column(*(entry[each.name] for each in fields(Column)))
+
+        return cls(*(list(map(column, stored[key])) for key in ("targets", "features")))
 
     @property
     def columns(self) -> list[Column]:

@@ -89,7 +89,7 @@ def _check_quotes(grid: Grid, mark: str) -> None:
 def _open_quote(source: str, line: int) -> Error:
     return Error(
         f'{source} opens a quote (") in line {line} that is not closed where the cell ends. '
-        "The file is cut short, or the quote is a stray one: mend that line."
+        "The file is cut short, or the quote is a stray one: fix that line."
     )
 
 

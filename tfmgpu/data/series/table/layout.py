@@ -98,7 +98,7 @@ class _Layout:
             if self.date_position is None and self.numbers[row] >= self.words[row] > 0:
                 self.notices.append(
                     f"{grid.source}: {grid.quote(row)} is read as the names of the columns. If it "
-                    "holds values, mend it or add a header."
+                    "holds values, fix it or add a header."
                 )
         if grid.separator:
             self._check_widths(rows, names)

@@ -8,6 +8,7 @@ from tfmgpu.data.series.table import spelling
 from tfmgpu.data.series.table.cells import Column, Grid, distinct, excerpt, option
 from tfmgpu.data.series.table.spelling import Kind
 from tfmgpu.errors import Error
+from tfmgpu.log import log
 
 _ADVICE = "Transpose it, so that each date has a row and each quantity a column."
 # Such as 2015, 201501, FY2015, X2015, gdp_2015, 2015/16, 2015 Jan and 2015 [YR2015].
@@ -48,6 +49,16 @@ def refuse_dates_across(columns: list[Column]) -> None:
             f"{columns[0].source} has its dates across the top, from {excerpt(found[0])} to "
             f"{excerpt(found[-1])}. {_ADVICE} If they are no dates, give "
             f"{option('date_column', 'none')}."
+        )
+
+
+def mention_dates_across(columns: list[Column], dates: Column) -> None:
+    """Warn of periods across the top of a table with a column of dates. They may be tickers."""
+    if found := _periods([column.name for column in columns if column.mostly(Kind.NUMBER)]):
+        log.warning(
+            f"{dates.source}: each row is read as one step in time, dated by "
+            f"{excerpt(dates.name)}, and {excerpt(found[0])} to {excerpt(found[-1])} as separate "
+            "quantities. If those are the steps, give each a row of its own."
         )
 
 
