@@ -12,7 +12,6 @@ from tfmgpu.distribute.compat import (
     averaged_variable,
     extended,
     hooks,
-    portable_graph,
     tf_internals,
     tf_runtime,
 )
@@ -61,8 +60,9 @@ def test_private_attributes_are_still_there():
         (tf.Graph, "_distribution_strategy_stack _variable_creator_stack"),
         (tf.Graph, "_get_function _create_op_internal"),
         (graph, "_call_flat"),
-        (portable_graph.random_seed, "_graph_to_seed_dict"),
+        (tf.function(lambda: None), "_autograph"),
         (model.weights[0].value, "_get_replica"),
+        (model.weights[0].value.values[0].handle, "_distributed_container"),
         (tf.Operation, "_add_control_input"),
         (strategy.extended, "_retrace_functions_for_each_device _local_results"),
         (model, "_non_trainable_variables"),

@@ -3,7 +3,8 @@
 import keras
 import tensorflow as tf
 
-from tfmgpu.distribute.compat import keras_internals, tf_internals
+from tfmgpu.distribute.compat import keras_internals
+from tfmgpu.distribute.compat.tf_internals import copies
 from tfmgpu.distribute.mesh import Group
 from tfmgpu.distribute.parts import Parts
 from tfmgpu.distribute.passes import LocalResults
@@ -14,25 +15,21 @@ class LayerState:
 
     def __init__(self, model: keras.Model, parts: Parts) -> None:
         self._model, self._parts = model, parts
-        self._untracked: dict[int, keras.Variable] = {}  # Assigned, but no part of the model.
+        self._untracked: dict[int, tf.Variable] = {}  # Assigned, but no part of the model.
 
     def read(
-        self, replica: int, written: dict[int, keras.Variable], is_complete: bool
+        self, replica: int, written: dict[int, tf.Variable], is_complete: bool
     ) -> list[tf.Tensor | None]:
         """Return a replica's value of each variable on which replicas may now disagree."""
-        skipped = set(map(id, self._model.metrics_variables))
+        skipped = list(self._model.metrics_variables)
         if is_complete:  # Then all have advanced their seeds alike.
-            skipped.update(map(id, keras_internals.seed_states(self._model)))
-        changed = {
-            key: variable
-            for key, variable in written.items()
-            if key not in skipped and tf_internals.is_mirrored(keras_internals.stored(variable))
-        }
-        known = set(map(id, self._variables()))
-        self._untracked |= {key: v for key, v in changed.items() if key not in known}
+            skipped += keras_internals.seed_states(self._model)
+        changed = written.keys() - {id(keras_internals.stored(variable)) for variable in skipped}
+        new = changed - set(map(id, self._variables()))
+        self._untracked |= {key: variable for key, variable in written.items() if key in new}
         with self._parts.extended.device_of(replica):
             return [
-                _copies(variable)[replica].read_value() if id(variable) in changed else None
+                copies(variable)[replica].read_value() if id(variable) in changed else None
                 for variable in self._variables()
             ]
 
@@ -53,12 +50,8 @@ class LayerState:
             with self._parts.extended.device_of(replica):
                 for i, value in zip(floats + others, means[replica] + leading, strict=True):
                     if i in variables:
-                        _copies(variables[i])[replica].assign(value)
+                        copies(variables[i])[replica].assign(value)
 
-    def _variables(self) -> list[keras.Variable]:
-        seeds = self._parts.seed_generator.state
-        return [*self._model.variables, seeds, *self._untracked.values()]
-
-
-def _copies(variable: keras.Variable) -> tf_internals.Copies:
-    return tf_internals.copies(keras_internals.stored(variable))
+    def _variables(self) -> list[tf.Variable]:
+        tracked = [*self._model.variables, self._parts.seed_generator.state]
+        return [*map(keras_internals.stored, tracked), *self._untracked.values()]

@@ -52,7 +52,7 @@ class Passes:
             return executor(jit_compile).count(batch, shard)
 
         shard = Shard(summed=plan.summed, proportional=proportional)
-        self._model, self._parts, self._plan = model, parts, plan
+        self._model, self._plan = model, plan
         self._run = ReplicaFunction(model, parts, run, shard, jit_compile, not plan.accumulates)
         self._count = ReplicaFunction(model, parts, count, shard, jit_compile, may_meet=False)
 
@@ -63,25 +63,13 @@ class Passes:
 
     def __call__(self, inputs: Inputs, group: Group) -> dict[int, Outcome]:
         """Run the replicas of `inputs`, which share a batch with the group's other workers."""
-        plan = self._plan
-        is_sharded = len(inputs) * len(group.workers) * plan.micro_batches > 1 or plan.accumulates
-        denominators = None
-        if is_sharded and self._run.may_count(inputs):
-            denominators = self._denominators(inputs, group)
-        elif is_sharded:
-            denominators = dict.fromkeys(inputs, tf.zeros([0]))
-        outcomes = self._run(inputs, denominators)
+        is_sharded = len(inputs) * len(group.workers) > 1 or self._plan.accumulates
+        outcomes = self._run(inputs, self._count if is_sharded else None)
         weights = self._model.trainable_weights
         return {
             replica: Outcome(list(map(_with_static_shape, weights, gradients)), logs)
             for replica, (gradients, logs) in outcomes.items()
         }
-
-    def _denominators(self, inputs: Inputs, group: Group) -> dict[int, tf.Tensor]:
-        """Return what each mean in the loss divides by on the whole batch."""
-        counts = tf.add_n(list(self._count(inputs).values()))
-        (total,) = self._parts.collectives.remote.all_reduce([counts], group.workers)
-        return dict.fromkeys(inputs, total)
 
 
 def _with_static_shape(weight: keras.Variable, gradient: Summand) -> Summand:

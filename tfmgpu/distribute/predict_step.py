@@ -50,9 +50,9 @@ class PredictStep:
                 with shard.active():
                     return self._model.predict_step(batch)
 
-            return (tf.function(run, jit_compile=True, autograph=False) if jit_compile else run)(
-                batch
-            )
+            if jit_compile:
+                return tf.function(run, jit_compile=True, autograph=False)(batch)
+            return run(batch)
 
         parts, jit_compile = self._parts, self._runner.jit_compile
         inputs = {replica: Input(batch, tf.ones([])) for replica, batch in shards.items()}

@@ -10,9 +10,10 @@ import tensorflow as tf
 from tfmgpu.distribute.batches import Batch
 from tfmgpu.distribute.compat import keras_internals
 from tfmgpu.distribute.compat.portable_graph import PortableGraph
+from tfmgpu.distribute.memory.sizes import READS_SHAPE
 from tfmgpu.distribute.parts import Parts
 from tfmgpu.distribute.plan import Inputs
-from tfmgpu.distribute.shard import Notes, Shard
+from tfmgpu.distribute.shard import Notes, Shard, Total
 from tfmgpu.log import log
 
 Result = TypeVar("Result")
@@ -27,8 +28,9 @@ class _Trace(NamedTuple):
 class ReplicaFunction(Generic[Result]):
     """`function(batch, shard, jit_compile)`, traced once for each shape and called on each replica.
 
-    If it turns out to need a collective, as synchronized batch normalization does, each replica
-    gets a trace of its own instead, in a thread that can wait for the others. XLA is then left off.
+    If it turns out to need a collective, as synchronized batch normalization does, the replicas
+    meet instead: each gets a trace of its own, in a thread that can wait for the others. XLA is
+    then left off. They also meet to add up denominators that cannot be counted beforehand.
 
     Attributes:
         template: What all shards have in common.
@@ -45,23 +47,24 @@ class ReplicaFunction(Generic[Result]):
     notes: Notes = dataclasses.field(default_factory=Notes)
     _traces: dict[Hashable, dict[int, _Trace]] = dataclasses.field(default_factory=dict)
 
-    def may_count(self, inputs: Inputs) -> bool:
-        """Return False if a trace shows that the function needs no denominators."""
-        return self._runs_in_place or bool(self._first_trace(inputs, True).notes.counts)
-
     def __call__(
-        self, inputs: Inputs, denominators: dict[int, tf.Tensor] | None = None
+        self, inputs: Inputs, count: "ReplicaFunction[tf.Tensor] | None" = None
     ) -> dict[int, Result]:
-        """Run on the replicas of `inputs`, which share a batch if they have its `denominators`."""
-        is_sharded, given = denominators is not None, denominators or dict.fromkeys(inputs)
-        if self._runs_in_place or self._must_meet(inputs, is_sharded):
-            return self._together(inputs, given)
+        """Run on the replicas of `inputs`, and those of the other workers that share the batch.
+
+        Args:
+            count: Gives a shard's part of the loss's denominators, if the batch is cut.
+        """
+        is_sharded = count is not None
+        if self._must_meet(inputs, is_sharded):
+            return self._together(inputs, total=_all_reduce if is_sharded else None)
+        denominators = None if count is None else self._denominators(inputs, count)
+        if self._runs_in_place:
+            return self._together(inputs, denominators=denominators)
         results = {}
         for replica, (batch, fraction) in inputs.items():
             graph = self._trace(replica, batch, is_sharded).graph
-            results[replica] = graph(
-                replica, batch, fraction, self._stream(replica), given[replica]
-            )
+            results[replica] = graph(replica, batch, fraction, self._stream(replica), denominators)
         return results
 
     @property
@@ -70,12 +73,22 @@ class ReplicaFunction(Generic[Result]):
         return tf.executing_eagerly() or self.parts.mesh.stages > 1
 
     def _must_meet(self, inputs: Inputs, is_sharded: bool) -> bool:
-        has_peers = len(inputs) * len(self.parts.extended.workers) > 1
-        graph = self._first_trace(inputs, is_sharded).graph
-        must_meet = self.may_meet and has_peers and graph.needs_collective
+        if not self.may_meet or len(inputs) * len(self.parts.extended.workers) == 1:
+            return False
+        if self._runs_in_place:
+            return True
+        graph, notes = self._first_trace(inputs, is_sharded)
+        must_meet = graph.needs_collective or (is_sharded and _depend_on_state(notes.counts))
         if must_meet and self.jit_compile:
             log.warning(f"{self.model.name!r} reduces across replicas, so XLA is left off.")
         return must_meet
+
+    def _denominators(self, inputs: Inputs, count: "ReplicaFunction[tf.Tensor]") -> tf.Tensor:
+        """Return what each mean in the loss divides by on the whole batch."""
+        if not (self._runs_in_place or self._first_trace(inputs, True).notes.counts):
+            return tf.zeros([0])
+        own = tf.add_n(list(count(inputs).values()))
+        return self.parts.collectives.remote.all_reduce([own], self.parts.extended.workers)[0]
 
     def _first_trace(self, inputs: Inputs, is_sharded: bool) -> _Trace:
         replica = next(iter(inputs))
@@ -85,13 +98,12 @@ class ReplicaFunction(Generic[Result]):
         specs = (x if x is None else tf.type_spec_from_value(x) for x in tf.nest.flatten(batch))
         traces = self._traces.setdefault((is_sharded, *specs), {})
         for owner, trace in traces.items():
-            if trace.graph.suits_all or owner == replica:
+            if owner == replica or not trace.notes.is_replica_specific:
                 return trace
         notes = self._new_notes()
 
         def run(batch: Batch, *fields: tf.Tensor) -> Result:
-            with self.parts.layout.tracing():
-                return self.function(batch, self._shard(notes, *fields), self.jit_compile)
+            return self.function(batch, self._shard(notes, *fields), self.jit_compile)
 
         denominators = tf.TensorSpec([None]) if is_sharded else None
         fields = tf.TensorSpec([]), tf.TensorSpec([], tf.int64), denominators
@@ -99,11 +111,14 @@ class ReplicaFunction(Generic[Result]):
         traces[replica] = _Trace(graph, notes)
         return traces[replica]
 
-    def _together(self, inputs: Inputs, denominators: dict[int, tf.Tensor]) -> dict[int, Result]:
+    def _together(
+        self, inputs: Inputs, denominators: tf.Tensor | None = None, total: Total | None = None
+    ) -> dict[int, Result]:
         def run(replica: int) -> Result:
             batch, fraction = inputs[replica]
             stream = self._stream(replica)
-            shard = self._shard(self._new_notes(), fraction, stream, denominators[replica])
+            shard = self._shard(self._new_notes(), fraction, stream, denominators)
+            shard.total = total
             with keras_internals.own_added_losses(self.model):
                 return self.function(batch, shard, False)
 
@@ -128,3 +143,23 @@ class ReplicaFunction(Generic[Result]):
             num_streams=self.parts.mesh.num_replicas,
             notes=notes,
         )
+
+
+def _all_reduce(count: tf.Tensor) -> tf.Tensor:
+    return tf.distribute.get_replica_context().all_reduce("SUM", count)
+
+
+def _depend_on_state(counts: list[tf.Tensor]) -> bool:
+    """Say whether counts follow from weights or random draws, and not from the batch alone.
+
+    A separate pass might then count something else, and would lose their gradients.
+    """
+    if not counts:
+        return False
+    tainted: set[tf.Operation] = set()
+    for op in counts[0].graph.get_operations():
+        has_state = op.op_def.is_stateful and not op.type.startswith("LookupTableFind")
+        if op.type not in READS_SHAPE and (has_state or any(t.op in tainted for t in op.inputs)):
+            tainted.add(op)
+    # `Where` turns values into shapes.
+    return any(count.op in tainted for count in counts) or any(op.type == "Where" for op in tainted)

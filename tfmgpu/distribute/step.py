@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import keras
 import tensorflow as tf
@@ -21,6 +22,7 @@ from tfmgpu.distribute.passes import LocalResults, Passes
 from tfmgpu.distribute.plan import Inputs, Planner, StepPlan
 from tfmgpu.distribute.runner import Runner
 
+Value = TypeVar("Value")
 Results = dict[int, LocalResults]  # By replica.
 
 
@@ -67,6 +69,8 @@ class Step:
         micro_batches = parts.layout.micro_batches if can_cut else 1
         inputs, plan = self._planner.plan(shards, is_local, rows_per_pass, micro_batches)
         plan = self._learn_from_first_steps(inputs, plan)
+        if is_local:
+            parts.sync.before_local_step(self._model)
         parts.metrics.separate(self._model)
         if is_local and not inputs:
             return self._metric_results()
@@ -84,29 +88,25 @@ class Step:
         """The graph: every replica's pass, and then each group's update."""
         results, logs = self._passes(inputs, plan), []
         for group in plan.groups(self._parts.mesh):
-            if own := {
-                replica: results[replica] for replica in group.replicas if replica in results
-            }:
+            if own := _of_group(results, group):
                 logs.append(self._all_reduce_and_apply(own, group, plan.workers[0], plan.is_local))
         return logs[0]
 
     def _passes(self, inputs: Inputs, plan: StepPlan) -> Results:
         """Run each replica on its rows."""
-        proportional = (
-            self._proportional[plan] if plan.is_uniform and not self._runner.is_eager else None
-        )
-        passes = Passes(
-            self._model, self._parts, plan, self._training, self._runner.jit_compile, proportional
-        )
+        model, parts, runner = self._model, self._parts, self._runner
+        is_uniform = plan.is_uniform and not runner.is_eager
+        proportional = self._proportional[plan] if is_uniform else None
+        passes = Passes(model, parts, plan, self._training, runner.jit_compile, proportional)
         results: Results = {}
-        for group in plan.groups(self._parts.mesh):
-            if own := {replica: inputs[replica] for replica in group.replicas if replica in inputs}:
-                with self._parts.extended.among(group.workers):
-                    results |= (
-                        self._custom_steps(own)
-                        if self._is_custom
-                        else self._results(passes, own, group, plan)
-                    )
+        for group in plan.groups(parts.mesh):
+            if not (own := _of_group(inputs, group)):
+                continue
+            with parts.extended.among(group.workers):
+                if self._is_custom:
+                    results |= self._custom_steps(own)
+                else:
+                    results |= self._results(passes, own, group, plan)
         self._scalar_terms = len(passes.notes.scalars)
         return results
 
@@ -182,9 +182,8 @@ class Step:
         equalizes = self._first_steps > 0 and not plan.is_local
         plan = plan._replace(summed=terms.positions)
         if inputs and (examines or equalizes):
-            self._runner.trace(
-                self._passes if self._has_idle_workers(plan) else self._step, inputs, plan
-            )
+            graph = self._passes if self._has_idle_workers(plan) else self._step
+            self._runner.trace(graph, inputs, plan)
         if examines:
             replica = next(iter(inputs))
             with parts.extended.strategy.scope(), parts.extended.alone(replica):
@@ -199,13 +198,15 @@ class Step:
         self._parts.metrics.combine(self._model)
         if self._is_custom:
             return logs
-        return logs | {
-            name: value for name, value in self._metric_results().items() if name in logs
-        }
+        results = self._metric_results()
+        return {name: results.get(name, value) for name, value in logs.items()}
 
     @functools.cached_property
     def _metric_results(self) -> Callable[[], Logs]:
+        results = tf.function(self._model.get_metrics_result, autograph=False)
         with self._parts.extended.strategy.scope():
-            return tf.function(
-                self._model.get_metrics_result, autograph=False
-            ).get_concrete_function()
+            return results.get_concrete_function()
+
+
+def _of_group(by_replica: dict[int, Value], group: Group) -> dict[int, Value]:
+    return {replica: by_replica[replica] for replica in group.replicas if replica in by_replica}

@@ -26,7 +26,7 @@ from tfmgpu.distribute.metrics import ClusterMetrics
 from tfmgpu.distribute.parts import Parts
 from tfmgpu.distribute.process_group import ProcessGroup
 from tfmgpu.distribute.runner import peek_at_random
-from tfmgpu.distribute.sync import State, Synchronization
+from tfmgpu.distribute.sync import State
 from tfmgpu.distribute.sync.every_step import EveryStep
 from tfmgpu.distribute.sync.local_sgd import LocalSGD
 from tfmgpu.distribute.sync.settings import LocalSGDSettings
@@ -104,9 +104,9 @@ class Strategy(tf.distribute.MirroredStrategy):
         self.jit_compile, self.gradient_dtype = options.jit_compile, options.gradient_dtype
         self.prefetch_buffer = options.prefetch_buffer
         kinds = [tf.DeviceSpec.from_string(name).device_type for name in devices]
-        settings = dataclasses.asdict(options) | (
-            dataclasses.asdict(local_sgd) if local_sgd else {}
-        )
+        settings = dataclasses.asdict(options)
+        if local_sgd:
+            settings |= dataclasses.asdict(local_sgd)
         for own in ("prefetch_buffer", "report_score_after_averaging"):
             settings.pop(own, None)
         process_group.agree(
@@ -119,18 +119,16 @@ class Strategy(tf.distribute.MirroredStrategy):
         size, rank = process_group.size, process_group.rank
         mesh = Mesh(tuple(devices), size, rank, len(devices) if stages else 1, group_size)
         collectives = Collectives(mesh, process_group, options.communication, self.gradient_dtype)
-        extended = (
-            StagesExtended(self, collectives)
-            if stages
-            else Extended(self, collectives, bool(local_sgd))
-        )
+        extended: Extended
+        if stages:
+            extended = StagesExtended(self, collectives)
+        else:
+            extended = Extended(self, collectives, replicas_drift=bool(local_sgd))
         tf.distribute.Strategy.__init__(self, extended)
         hooks.install_hooks()
         with tf_internals.outside_any_scope(), self.scope():
             self.seed_generator = keras.random.SeedGenerator(peek_at_random())
-        sync: Synchronization = (
-            LocalSGD(local_sgd, extended, collectives) if local_sgd else EveryStep()
-        )
+        sync = LocalSGD(local_sgd, extended, collectives) if local_sgd else EveryStep()
         self.parts = Parts(
             mesh=mesh,
             process_group=process_group,
@@ -223,9 +221,9 @@ class Strategy(tf.distribute.MirroredStrategy):
         if self.parts.layout.has_gpu_replicas:
             return self.experimental_distribute_dataset(dataset)
         # CPU devices read the host's memory, so the step can cut the batch itself.
-        return (
-            dataset.prefetch(self.prefetch_buffer) if on_host and self.prefetch_buffer else dataset
-        )
+        if on_host and self.prefetch_buffer:
+            return dataset.prefetch(self.prefetch_buffer)
+        return dataset
 
     def _deal(
         self, shards: tf.data.Dataset, options: tf.distribute.InputOptions | None

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ from tfmgpu.distribute.collectives.hierarchical import Collectives
 from tfmgpu.distribute.collectives.reducer import Reducer, divide
 from tfmgpu.distribute.compat import tf_internals
 from tfmgpu.distribute.compat.averaged_variable import AveragedVariable
+from tfmgpu.distribute.shard import current_shard
 from tfmgpu.optimizers.colocated import LoneReplica
 
 Result = TypeVar("Result")
@@ -164,8 +166,9 @@ class Extended(mirrored_strategy.MirroredExtended):
     def _replica_ctx_all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         if not self._confinement.alone:
             return super()._replica_ctx_all_reduce(reduce_op, value, options)
-        if reduce_op == tf.distribute.ReduceOp.MEAN:  # The step averages what layers assign.
-            return value
+        shard = current_shard()
+        if reduce_op == tf.distribute.ReduceOp.MEAN and shard and shard.is_nested:
+            return value  # The step averages what layers assign afterwards.
         return tf.distribute.get_replica_context().all_reduce(reduce_op, value)
 
     def _replica_ctx_update(self, var: Any, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
@@ -184,9 +187,14 @@ class Extended(mirrored_strategy.MirroredExtended):
         return super()._update(var, fn, args, kwargs, group)
 
     def _create_variable(self, next_creator: Any, **kwargs: Any) -> Any:
-        variable = super()._create_variable(next_creator, **kwargs)
+        # A layer may be built while a step is traced, and copies cannot be initialized there.
+        is_traced = tf.is_symbolic_tensor(kwargs.get("initial_value"))
+        with contextlib.nullcontext() if is_traced else tf.init_scope():
+            variable = super()._create_variable(next_creator, **kwargs)
         if self.replicas_drift and isinstance(variable, values.MirroredVariable):
             variable = AveragedVariable(self.strategy, variable._values, variable.aggregation)
+        for copy in tf_internals.copies(variable):  # TensorFlow omits this inside a function.
+            copy.handle._distributed_container = weakref.ref(variable)
         if variable.trainable and tf.executing_eagerly():
             # A loop of the user's own has no other occasion to start from the chief's weights.
             self._collectives.copy_from_chief([tf_internals.copies(variable)])

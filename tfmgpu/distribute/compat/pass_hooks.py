@@ -9,12 +9,20 @@ from keras.src import backend
 from keras.src.backend.tensorflow import trainer
 from keras.src.losses import loss as loss_module
 from keras.src.random import seed_generator
-from tensorflow.python.eager.polymorphic_function import function_context
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.distribute import values as distributed_values
+from tensorflow.python.eager.polymorphic_function import (
+    autograph_util,
+    function_context,
+    polymorphic_function,
+)
+from tensorflow.python.framework import random_seed
+from tensorflow.python.ops import script_ops
 
 from tfmgpu.distribute.compat import keras_internals, tf_internals
 from tfmgpu.distribute.compat.extended import current_replica
 from tfmgpu.distribute.compat.hooks import Function, hook
-from tfmgpu.distribute.shard import current_shard, trace_key
+from tfmgpu.distribute.shard import active_shard, current_shard, note_replica_specific, trace_key
 from tfmgpu.distribute.strategy import Strategy
 
 
@@ -108,12 +116,38 @@ def _unseeded_draws(stock: Function) -> Any:
     return strategy.seed_generator if is_in_step else stock()
 
 
-@hook(backend.Variable, "_direct_assign")
-def _note_write(stock: Function, variable: keras.Variable, value: Any) -> None:
-    shard = current_shard()
-    if shard is not None:
+@hook(random_seed, "get_seed")
+def _note_seeded_op(stock: Function, op_seed: int | None) -> Any:
+    if tf.inside_function() and tf.compat.v1.get_default_graph().seed is not None:
+        note_replica_specific()
+    return stock(op_seed)
+
+
+@hook(script_ops.EagerFunc, "__init__")
+def _note_py_function(stock: Function, *args: Any, **kwargs: Any) -> None:
+    """Each `tf.py_function` op keeps one tape for its gradient, which replicas cannot share."""
+    note_replica_specific()
+    stock(*args, **kwargs)
+
+
+@hook(distributed_values.MirroredVariable, "_update_replica")
+def _note_write(stock: Function, variable: tf.Variable, /, *args: Any, **kwargs: Any) -> Any:
+    if shard := current_shard():
         shard.notes.written[id(variable)] = variable
-    stock(variable, value)
+    return stock(variable, *args, **kwargs)
+
+
+@hook(polymorphic_function.Function, "__call__")
+def _inline_losses(stock: Function, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def inline() -> Any:
+        if not function._autograph:
+            return function.python_function(*args, **kwargs)
+        with ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED):
+            return autograph_util.py_func_from_autograph(function.python_function)(*args, **kwargs)
+
+    if shard := active_shard():
+        return shard.call_function(lambda: stock(function, *args, **kwargs), inline)
+    return stock(function, *args, **kwargs)
 
 
 @hook(function_context, "make_function_context")

@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_utils
-from tensorflow.python.framework import random_seed
 
 from tfmgpu.distribute.compat import tf_internals
 from tfmgpu.distribute.compat.extended import Extended
+from tfmgpu.distribute.shard import current_shard, note_replica_specific
 from tfmgpu.optimizers.colocated import LoneReplica
 
 
@@ -20,8 +20,7 @@ class PortableGraph:
 
     Attributes:
         needs_collective: Whether it asked for the other replicas, and got only its own values.
-        suits_all: False if it asked for its replica's number, or has seeded `tf.random` ops,
-            which would draw alike wherever it ran.
+            The trace may then have failed, in which case a call raises its error.
     """
 
     def __init__(
@@ -44,15 +43,20 @@ class PortableGraph:
             for leaf in leaves
             if leaf is not None
         ]
-        graphs_that_draw = set(random_seed._graph_to_seed_dict)
-        with tf.device(None):
-            self._graph = tf.function(on_tensors, autograph=False).get_concrete_function(*specs)
-        draws = not graphs_that_draw.issuperset(random_seed._graph_to_seed_dict)
+        self._error: Exception | None = None
+        try:
+            with tf.device(None):
+                self._graph = tf_internals.traced(on_tensors, *specs)
+        except Exception as error:
+            if not context.needs_collective:
+                raise
+            self._error = error  # It may count on the shape of all replicas' values.
         self.needs_collective = context.needs_collective
-        self.suits_all = not (draws or context.needs_number)
 
     def __call__(self, replica: int, *arguments: Any) -> Any:
         """Run on `replica`, with arguments of the types and shapes that were traced."""
+        if self._error:
+            raise self._error
         captured = [self._own(tensor, replica) for tensor in self._graph.captured_inputs]
         leaves = tf.nest.flatten(arguments, expand_composites=True)
         with self._extended.device_of(replica):
@@ -67,21 +71,25 @@ class PortableGraph:
 class _Watched(LoneReplica):
     """A replica that notes what it is asked for."""
 
-    needs_collective = needs_number = False
+    needs_collective = False
 
     @property
     def replica_id_in_sync_group(self) -> tf.Tensor:
-        self.needs_number = True
+        note_replica_specific()
         return super().replica_id_in_sync_group
 
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
-        self.needs_collective = True
+        self._note_collective()
         return value
 
     def all_gather(self, value: Any, axis: int, options: Any = None) -> Any:
-        self.needs_collective = True
+        self._note_collective()
         return value
 
     def merge_call(self, merge_fn: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.needs_collective = True
+        self._note_collective()
         return super().merge_call(merge_fn, args, kwargs)
+
+    def _note_collective(self) -> None:
+        self.needs_collective = True
+        current_shard()  # A `tf.function` that asks is traced again, and so asks the next one too.

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 from tensorflow.python.distribute import cross_device_ops, values
 from tensorflow.python.eager.polymorphic_function import atomic_function
 
+ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
 Copies = tuple[tf.Variable, ...]  # Of one variable, on each of a worker's replicas.
 
 HOST = "/device:CPU:0"
@@ -94,6 +95,18 @@ def create_op(like: tf.Operation, inputs: list[tf.Tensor], name: str) -> tf.Oper
     return like.graph._create_op_internal(like.type, inputs, dtypes, name=name, attrs=attrs)
 
 
+def traced(function: Callable[..., Any], *specs: tf.TypeSpec) -> ConcreteFunction:
+    """Trace a function that the graph now being traced is going to call."""
+    return _kept_alive(tf.function(function, autograph=False).get_concrete_function(*specs))
+
+
+def _kept_alive(function: ConcreteFunction) -> ConcreteFunction:
+    """A call does not keep the function, and its `tf.numpy_function` callbacks die with it."""
+    graph = tf.compat.v1.get_default_graph()
+    graph._tfmgpu_callees = [*getattr(graph, "_tfmgpu_callees", ()), function]
+    return function
+
+
 def call_pruned(function: Callable[[Any], tf.Tensor], argument: Any) -> tf.Tensor:
     """Return `function(argument)`, running only the ops that the result needs: no side effects."""
     leaves = tf.nest.flatten(argument, expand_composites=True)
@@ -104,7 +117,6 @@ def call_pruned(function: Callable[[Any], tf.Tensor], argument: Any) -> tf.Tenso
         filled = [None if leaf is None else next(remaining) for leaf in leaves]
         return function(tf.nest.pack_sequence_as(argument, filled, expand_composites=True))
 
-    whole = tf.compat.v1.wrap_function(
-        on_tensors, [tf.TensorSpec(t.shape, t.dtype) for t in tensors]
-    )
+    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
+    whole = _kept_alive(tf.compat.v1.wrap_function(on_tensors, specs))
     return whole.prune(whole.inputs[: len(tensors)], whole.outputs[0])(*tensors)

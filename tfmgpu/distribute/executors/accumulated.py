@@ -1,7 +1,7 @@
 """Gradient accumulation: passes over micro-batches, one after the other, to save memory."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import keras
@@ -16,9 +16,10 @@ from tfmgpu.distribute.executors.micro_batches import MicroBatches
 from tfmgpu.distribute.hints import hints_of
 from tfmgpu.distribute.shard import Shard
 
-_Sum: TypeAlias = (
-    tf.Tensor | tuple[tf.Tensor, tf.Tensor]
-)  # Dense, or the rows and indices of slices.
+_INDEX = tf.TensorSpec([], tf.int32)
+
+# Dense, or the rows and indices of slices.
+_Sum: TypeAlias = tf.Tensor | tuple[tf.Tensor, tf.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Accumulated:
                     terms[position] = None
             return terms
 
-        body = _traced(gradients)
+        body = tf_internals.traced(gradients, _INDEX)
         for buffer in buffered.values():
             with tf.device(buffer.device):
                 buffer.assign(tf.zeros(buffer.shape, buffer.dtype))
@@ -62,7 +63,7 @@ class Accumulated:
 
     def count(self, batch: Batch, shard: Shard) -> tf.Tensor:
         pieces = self._cut(batch, shard)
-        body = _traced(lambda index: [self.inner.count(*pieces[index])])
+        body = tf_internals.traced(lambda index: [self.inner.count(*pieces[index])], _INDEX)
         return _sum_over(pieces.count, body, [body.structured_outputs[0].shape])[0]
 
     def _cut(self, batch: Batch, shard: Shard) -> MicroBatches:
@@ -79,12 +80,8 @@ def _buffer(buffers: dict[int, tf.Variable], weight: keras.Variable) -> tf.Varia
     return buffers[id(weight)]
 
 
-def _traced(terms: Callable[[tf.Tensor], list[Summand]]) -> tf.types.experimental.ConcreteFunction:
-    return tf.function(terms, autograph=False).get_concrete_function(tf.TensorSpec([], tf.int32))
-
-
 def _sum_over(
-    times: Count, body: tf.types.experimental.ConcreteFunction, shapes: Sequence[tf.TensorShape]
+    times: Count, body: tf_internals.ConcreteFunction, shapes: Sequence[tf.TensorShape]
 ) -> list[Summand]:
     """Add up the terms of `body(index)`, one index after the other. Slices stay slices."""
     zeros: dict[int, _Sum] = {}

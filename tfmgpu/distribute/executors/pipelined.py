@@ -41,16 +41,12 @@ class Pipelined:
     recompute: bool = False
 
     def run(self, batch: Batch, shard: Shard) -> Outcome:
-        model, start, passes = self.whole.model, op_placement.mark(), []
+        model, start = self.whole.model, op_placement.mark()
         with op_placement.placing_afterwards(self.first_device):
             if self.micro_batches == 1:
-                passes.append(self._forward(batch, shard))
+                passes = [self._forward(batch, shard)]
             else:
-                pieces = MicroBatches(model, batch, shard, self.micro_batches)
-                for index in range(self.micro_batches):
-                    if index:
-                        pieces.rewind_seeds()
-                    passes.append(self._forward(*pieces[index]))
+                passes = self._forward_in_pieces(batch, shard)
         schedule.take_turns([forward.sweep for forward in passes])
         variables = model.trainable_weights if self.whole.training else []
         gradients = self._backward(passes, variables) if variables else []
@@ -59,6 +55,29 @@ class Pipelined:
 
     def count(self, batch: Batch, shard: Shard) -> tf.Tensor:
         return self.whole.count(batch, shard)
+
+    def _forward_in_pieces(self, batch: Batch, shard: Shard) -> list[_Forward]:
+        pieces = MicroBatches(self.whole.model, batch, shard, self.micro_batches)
+        passes: list[_Forward] = []
+        stand_ins: list[list[tf.Tensor]] = []
+
+        def total(count: tf.Tensor) -> tf.Tensor:
+            stand_ins[-1].append(tf.identity(count))
+            return stand_ins[-1][-1]
+
+        for index in range(self.micro_batches):
+            if index:
+                pieces.rewind_seeds()
+            piece, part = pieces[index]
+            stand_ins.append([])
+            passes.append(self._forward(piece, dataclasses.replace(part, total=total)))
+        # Only now are all counts known. Each loss has read its own, and gets the sum instead.
+        for counts in zip(*stand_ins, strict=True):
+            whole = tf.add_n([count.op.inputs[0] for count in counts])
+            whole = tf.stop_gradient(shard.total(whole) if shard.total else whole)
+            for count in counts:
+                internals.replace_input(count.op, 0, whole)
+        return passes
 
     def _forward(self, batch: Batch, shard: Shard) -> _Forward:
         start = op_placement.mark()

@@ -45,9 +45,6 @@ class Whole:
                 self.update_metrics(batch, y_pred, loss)  # A loss may serve as a metric.
             return tf.stack([*shard.notes.counts, 0.0])  # Never empty.
 
-        if tf.executing_eagerly():
-            with keras.StatelessScope(collect_losses=True):
-                return count(batch)
         return self._compiled(lambda batch: tf_internals.call_pruned(count, batch))(batch)
 
     def forward(self, batch: Batch, shard: Shard) -> tuple[Any, tf.Tensor, tf.Tensor]:

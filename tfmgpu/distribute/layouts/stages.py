@@ -47,9 +47,7 @@ class Stages:
         self._costs = partition.Costs(self.micro_batches, bool(recompute))
         self._placed: weakref.WeakSet[keras.Model] = weakref.WeakSet()
         self._frozen: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # These stay where they are.
-        self._buffers: weakref.WeakKeyDictionary[keras.Model, dict[int, tf.Variable]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._buffers = weakref.WeakKeyDictionary[keras.Model, dict[int, tf.Variable]]()
         calls.install()
 
     def place(self, model: keras.Model, batch: Batch | None, for_training: bool) -> None:

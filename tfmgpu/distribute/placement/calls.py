@@ -17,9 +17,7 @@ from tfmgpu.optimizers import op_placement
 # Kept outside the layers, so that a saved or copied model knows nothing of devices.
 pins: weakref.WeakKeyDictionary[keras.Layer, str] = weakref.WeakKeyDictionary()
 # For each strategy that splits layers: what gives a model its final places.
-freezers: weakref.WeakKeyDictionary[tf.distribute.Strategy, Callable[[keras.Model], None]] = (
-    weakref.WeakKeyDictionary()
-)
+freezers = weakref.WeakKeyDictionary[tf.distribute.Strategy, Callable[[keras.Model], None]]()
 
 
 @dataclasses.dataclass

@@ -18,6 +18,9 @@ class Synchronization(Protocol):
     def step(self, model: keras.Model, take: Take, complete: Callable[[Logs], Logs]) -> Logs:
         """Take one train step. `complete` makes the logs of a local one cover all replicas."""
 
+    def before_local_step(self, model: keras.Model) -> None:
+        """Let the replicas part. `take` calls it once its trace has made the last variables."""
+
     def is_in_round(self, model: keras.Model) -> bool:
         """Return whether replicas have taken steps of their own that are not yet averaged."""
 

@@ -15,6 +15,9 @@ class EveryStep:
     def step(self, model: keras.Model, take: Take, complete: Callable[[Logs], Logs]) -> Logs:
         return take(False)
 
+    def before_local_step(self, model: keras.Model) -> None:
+        pass
+
     def is_in_round(self, model: keras.Model) -> bool:
         return False
 

@@ -26,9 +26,7 @@ class LocalSGD:
         self, settings: LocalSGDSettings, extended: Extended, collectives: Collectives
     ) -> None:
         self._settings, self._extended, self._collectives = settings, extended, collectives
-        self._timings: weakref.WeakKeyDictionary[Averaging, frequency.Timings] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._timings = weakref.WeakKeyDictionary[Averaging, frequency.Timings]()
 
     def step(self, model: keras.Model, take: Take, complete: Callable[[Logs], Logs]) -> Logs:
         averaging, optimizer = self._averaging(model), keras_internals.inner_optimizer(model)
@@ -38,19 +36,14 @@ class LocalSGD:
         is_warm = averaging.batches // accumulation >= self._settings.warmup_steps
         steps, pending = divmod(averaging.batches + 1, accumulation)
 
-        def run(is_local: bool) -> Logs:
-            if is_local:
-                averaging.before_local_step()
-            return take(is_local)
-
         if averaging.frequency is None:
             timings = self._timings_of(averaging)
             is_local = averaging.in_round or (is_warm and timings.is_link_slow)
-            logs, seconds = timed(lambda: run(is_local))
+            logs, seconds = timed(lambda: take(is_local))
             timings.steps.append(seconds + timings.exchange if is_local else seconds)
         else:
             is_local = is_warm and averaging.frequency > 1
-            logs = run(is_local)
+            logs = take(is_local)
         averaging.batches += 1
         if pending:  # The optimizer is still accumulating.
             return logs
@@ -65,6 +58,9 @@ class LocalSGD:
                 scores = ", ".join(f"{k} {np.mean(value):.4g}" for k, value in logs.items())
                 log.info(f"Score after averaging at step {steps}: {scores}")
         return logs
+
+    def before_local_step(self, model: keras.Model) -> None:
+        self._averaging(model).before_local_step()
 
     def is_in_round(self, model: keras.Model) -> bool:
         return self._averaging(model).in_round

@@ -99,10 +99,8 @@ class Readers:
 
     def _read_together(self, wish: _Wish) -> list[_Wish]:
         """Fetch the means of the variables that any worker wishes for, and return the wishes."""
-        wishes, everything = (
-            self._workers.gather(wish, "read the averaged weights"),
-            self._variables(),
-        )
+        wishes = self._workers.gather(wish, "read the averaged weights")
+        everything = self._variables()
         wanted = sorted({i for wish in wishes if isinstance(wish, list) for i in wish})
         variables = [everything[index] for index in wanted]
         with self._workers.explaining():
