@@ -126,7 +126,6 @@ def noting_first(dataset: tf.data.Dataset, note: Callable[[Any], Any]) -> tf.dat
 
 def as_tensors(batch: Batch) -> Batch:
     """Return `batch` with its arrays converted to tensors."""
-
     if isinstance(batch, tf.data.Dataset):
         raise Error("Expected one batch, and got a dataset. Pass next(iter(dataset)).")
 

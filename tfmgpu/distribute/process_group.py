@@ -124,9 +124,8 @@ class ProcessGroup:
             return [row.tobytes() for row in answer.result(self._patience)]
 
     def _serve(self) -> None:
-        stack = tf.function(
-            self.open_channel("messages").stack, autograph=False
-        ).get_concrete_function(tf.TensorSpec([None], tf.int64))
+        function = tf.function(self.open_channel("messages").stack, autograph=False)
+        stack = function.get_concrete_function(tf.TensorSpec([None], tf.int64))
         while True:
             words, answer = self._requests.get()
             try:

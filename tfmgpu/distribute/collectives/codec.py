@@ -34,11 +34,9 @@ class Codec:
 
     def encode(self, tensors: Sequence[tf.Tensor], bounds: tf.Tensor | None) -> "Encoded":
         """Return the tensors as they travel. All that are to be added need the same `bounds`."""
-        factors = (
-            [None] * len(tensors)
-            if bounds is None
-            else tf.unstack(_FLOAT16_HEADROOM / bounds, len(tensors))
-        )
+        factors = [None] * len(tensors)
+        if bounds is not None:
+            factors = tf.unstack(_FLOAT16_HEADROOM / bounds, len(tensors))
         scales, narrow = [], []
         for tensor, factor in zip(tensors, factors, strict=True):
             carrier = self.carrier(tensor.dtype)
