@@ -31,7 +31,10 @@ def periodic(devices=2, frequency=3, **options):
     return tfmgpu.PeriodicAveragingStrategy(devices, averaging_frequency=frequency, **options)
 
 
-@pytest.mark.parametrize(("devices", "every", "state"), [(2, 2, True), (3, 3, False), (4, 5, True)])
+@pytest.mark.parametrize(
+    ("devices", "every", "state"),
+    [(2, 2, True), (3, 3, False), pytest.param(4, 5, True, marks=pytest.mark.slow)],
+)
 def test_equals_averaged_stock_models(devices, every, state):
     model = create(with_batch_norm, periodic(devices, every, average_optimizer_state=state))
     train(model)

@@ -10,7 +10,10 @@ from tests.formats.stored import HERE, KINDS, answers, built_in_models, names_of
 from tfmgpu.training.folder import FORMAT_VERSION
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(kind, marks=[pytest.mark.slow] if kind == "tokens" else []) for kind in KINDS],
+)
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_stored_run_gives_the_answers_that_it_gave(version, kind, tmp_path):
     shutil.unpack_archive(HERE / f"version-{version}.zip", tmp_path)

@@ -87,6 +87,7 @@ def logits(model):
     return model({"inputs": ids, "decoder_inputs": ids}).numpy()
 
 
+@pytest.mark.slow
 def test_reordered_layers_keep_their_weights_and_slots(tmp_path):
     CODE["nested"] = True
     run, same = start(tmp_path, save_every=1).output_dir, tmp_path / "same"

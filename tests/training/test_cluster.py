@@ -15,6 +15,7 @@ from tfmgpu.training.metrics import read_metrics
 
 # Some batches have an odd number of rows, and the dev set ends in one that leaves a worker none.
 PLAIN = "dropout=0,optimizer=sgd,learning_rate_constant=0.5,global_batch_size=36"
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,6 @@ def job(tmp_path_factory):
     return folder, flags, [result.output for result in results]
 
 
-@pytest.mark.slow
 def test_two_workers_give_one_devices_losses_and_weights_and_one_device_goes_on(job, tmp_path):
     folder, flags, _ = job
     alone = tfmgpu.train(**flags | {"output_dir": tmp_path / "alone", "train_steps": 9})
