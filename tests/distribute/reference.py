@@ -63,16 +63,24 @@ def largest_difference(one, other):
     return max(np.abs(a - b).max() for a, b in pairs)
 
 
-def partition_nodes(action):
-    """Return the nodes of the graphs that TensorFlow placed on devices for `action`'s first run."""
+@contextlib.contextmanager
+def function_graphs():
+    """Yield a list that gets the graphs of each function that first runs in the block."""
+    functions = []
     context.enable_run_metadata()
     try:
         tf.function(lambda: tf.ones([]))()  # Flushes the graphs that a failed step has left.
         context.export_run_metadata()
-        action()
-        functions = context.export_run_metadata().function_graphs
+        yield functions
+        functions += context.export_run_metadata().function_graphs
     finally:
         context.disable_run_metadata()
+
+
+def partition_nodes(action):
+    """Return the nodes of the graphs that TensorFlow placed on devices for `action`'s first run."""
+    with function_graphs() as functions:
+        action()
     return [node for f in functions for graph in f.partition_graphs for node in graph.node]
 
 

@@ -4,13 +4,13 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python.eager import context
 
 import tfmgpu
 from tests.distribute.reference import (
     assert_close,
     create,
     fit,
+    function_graphs,
     mlp,
     regression,
     sentences,
@@ -82,8 +82,9 @@ def test_a_bucket_waits_only_for_its_own_gradients(dtype, monkeypatch):
 
     calls, keeps_nccl = [], True  # The real op is stateful, so TensorFlow might order it.
     model.make_train_function(force=True)
-    with context.collect_graphs() as graphs:  # In these, each replica's pass is inlined.
+    with function_graphs() as functions:
         model.train_on_batch(x, y)
+    graphs = [f.post_optimization_graph for f in functions]  # Each replica's pass is inlined.
     nodes = {node.name: node for node in max(graphs, key=lambda graph: len(graph.node)).node}
     waits = [ancestors(nodes, name) for name, node in nodes.items() if "Reduce" in node.op]
     assert sorted(ops.count("TanhGrad") for ops in waits) == [0, 0, 1, 1, 2, 2]

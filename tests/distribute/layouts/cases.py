@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
-from tensorflow.python.eager import context
 
+from tests.distribute.reference import function_graphs
 from tfmgpu.distribute import LayerSplitStrategy
 from tfmgpu.distribute.tracing import Traced
 
@@ -85,14 +85,8 @@ def device_of(variable):
 def partition_graphs():
     """Yield a dict that gets, by device, the nodes of the largest graph run in the block."""
     nodes = collections.defaultdict(list)
-    context.enable_run_metadata()
-    try:
-        tf.function(lambda: tf.ones([]))()  # Flushes the graphs that a failed step has left.
-        context.export_run_metadata()
+    with function_graphs() as functions:
         yield nodes
-        functions = context.export_run_metadata().function_graphs
-    finally:
-        context.disable_run_metadata()
     largest = max(functions, key=lambda f: sum(len(g.node) for g in f.partition_graphs))
     for graph in largest.partition_graphs:
         for node in graph.node:
