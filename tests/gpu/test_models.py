@@ -4,9 +4,9 @@ import collections
 
 import pytest
 import tensorflow as tf
-from tensorflow.python.eager import context
 
 import tfmgpu
+from tests.distribute.reference import function_graphs
 from tests.gpu import simulator
 from tests.gpu.harness import on_gpus
 from tests.models.built_in import Images, Packed, Padded, Windows, compiled, stepper
@@ -47,10 +47,10 @@ def counts_of_second(call):
 
 def check_training(model, batch, lstm_layers):
     step, gpus = stepper(model, batch), len(model.distribute_strategy.devices)
-    with context.collect_graphs() as graphs:
+    with function_graphs() as functions:
         logs = step()
     assert all(log.shape == () for log in logs.values())
-    ops = collections.Counter(node.op for graph in graphs for node in graph.node)
+    ops = collections.Counter(node.op for f in functions for node in f.post_optimization_graph.node)
     if lstm_layers:
         assert ops["CudnnRNNV3"] == ops["CudnnRNNBackpropV3"] == gpus * lstm_layers
     else:  # Nothing heavy is left outside XLA.
